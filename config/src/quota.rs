@@ -2,12 +2,12 @@
 
 use std::num::NonZeroU32;
 
-use derive_more::Add;
+use derive_more::{Add, Mul};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Size;
 use crate::sandbox::{DEFAULT_OVERLAY_DISK, DEFAULT_PROCESS_DISK, DEFAULT_PROCESS_MEMORY, Driver, Spec};
+use crate::{Invalid, Size};
 
 /// `null` is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -25,7 +25,7 @@ pub struct Quota {
 }
 
 /// What some sandboxes count for. Sizes are in bytes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Add, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Add, Mul, Serialize, Deserialize, ToSchema)]
 pub struct Allocation {
     pub sandboxes: u64,
     pub memory: u64,
@@ -49,35 +49,43 @@ impl Allocation {
             disk: own_disk.map_or(disk, |size| size.0),
         }
     }
-
-    pub fn without(self, part: Self) -> Self {
-        Self {
-            sandboxes: self.sandboxes.saturating_sub(part.sandboxes),
-            memory: self.memory.saturating_sub(part.memory),
-            disk: self.disk.saturating_sub(part.disk),
-        }
-    }
 }
 
 impl Quota {
-    /// What is wrong with going from `before` to `after`. A tenant that is over its quota can still shrink.
-    pub fn objection(&self, before: Allocation, after: Allocation) -> Option<String> {
-        let exceeds = |limit: u64, before, after| after > before && after > limit;
-        let too_many =
-            self.sandboxes.filter(|limit| exceeds((*limit).into(), before.sandboxes, after.sandboxes));
-        let sizes = [
-            ("memory", self.memory, before.memory, after.memory),
-            ("disk", self.disk, before.disk, after.disk),
-        ];
-        too_many.map(|limit| format!("its quota of sandboxes is {limit}")).or_else(|| {
-            sizes.into_iter().find_map(|(what, limit, before, after)| {
-                let limit = limit.filter(|limit| exceeds(limit.0, before, after))?;
-                Some(format!(
+    /// The total after `old`, a part of it, is replaced by `new`. A tenant that is over its quota can still delete.
+    pub fn replace(
+        &self,
+        total: Allocation,
+        old: Allocation,
+        new: Allocation,
+    ) -> Result<Allocation, Invalid> {
+        let after = Allocation {
+            sandboxes: total.sandboxes.saturating_sub(old.sandboxes) + new.sandboxes,
+            memory: total.memory.saturating_sub(old.memory) + new.memory,
+            disk: total.disk.saturating_sub(old.disk) + new.disk,
+        };
+        if let Some(limit) = self.sandboxes
+            && new.sandboxes > old.sandboxes
+            && after.sandboxes > limit.into()
+        {
+            bail!("its quota of sandboxes is {limit}");
+        }
+        for (what, limit, before, after) in
+            [("memory", self.memory, total.memory, after.memory), ("disk", self.disk, total.disk, after.disk)]
+        {
+            let Some(limit) = limit else { continue };
+            if after > before && after > limit.0 {
+                bail!(
                     "its quota of {what} is {limit}, and {} more would make {}",
                     Size(after - before),
                     Size(after)
-                ))
-            })
-        })
+                );
+            }
+            // The guest, its snapshots and its forks would keep the larger size, and count for the smaller.
+            if after < before && new.sandboxes > 0 {
+                bail!("under a quota of {what}, a sandbox's {what} cannot shrink; create a smaller sandbox");
+            }
+        }
+        Ok(after)
     }
 }

@@ -33,13 +33,13 @@ pub(crate) enum Error {
     TooLarge(String),
     #[error("this key has {0} calls open, which is the limit; end some, or use another key")]
     TooManyCalls(usize),
-    #[error("the tenant `{0}` has no room for this: {1}")]
+    #[error("this is refused for the tenant `{0}`: {1}")]
     QuotaExceeded(Name, String),
     #[error("the tenant's keys can make {0} calls a second; wait, and try again")]
     RateExceeded(u32),
-    #[error("too many of this tenant's calls are waiting, and nothing was changed; try again")]
-    TenantBusy,
-    #[error("too many unknown keys or names are waiting to be looked up; try again")]
+    #[error("too many calls are waiting, and nothing was changed; try again")]
+    TooManyWaiting,
+    #[error("too many unknown tokens or names are waiting to be looked up; try again")]
     Overloaded,
     #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,

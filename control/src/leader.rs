@@ -51,7 +51,7 @@ pub(crate) struct Leader {
 impl Leader {
     /// Builds the state around a store in which this control has registered as `machine`. Blocks.
     pub(crate) fn new(
-        mut store: Store,
+        store: Store,
         machine: Name,
         machines: Vec<MachineRow>,
         installation: Arc<Installation>,
@@ -64,9 +64,7 @@ impl Leader {
         let publisher = Publisher::new(watchers, membership.clone());
         publisher.set_machines(machines);
         let (compiler, reserve) = (Arc::clone(&store.compiler), DiskReserve::of(&installation.folder()));
-        let keys = store.transact(|tx| tx.tenants_of_api_keys())?;
         let queue = Arc::new(WriteQueue::new(store, publisher, postgres.is_some()));
-        keys.into_iter().for_each(|(key, tenant)| queue.lanes.learn_key(key, tenant));
         let hosts = Arc::new(Hosts::new(&queue, membership.clone()));
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {

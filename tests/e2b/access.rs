@@ -41,7 +41,7 @@ fn an_access_token_opens_one_sandbox_until_its_key_is_revoked() {
     let [one, other] = [(); 2].map(|()| Created::new(&world, &key, json!({})));
     let (token, other_token) = (one.field("envdAccessToken"), other.field("envdAccessToken"));
     assert_eq!([one.stat_with(token), other.stat_with(other_token)], [200; 2]);
-    let renamed = token.replace(one.field("sandboxID"), other.field("sandboxID"));
+    let renamed = token.replace(&one.in_porthole().id(), &other.in_porthole().id());
     assert_eq!([token, &renamed, &key, ""].map(|token| other.stat_with(token)), [401; 4]);
     assert_eq!(call(&world, token, "GET", "/v2/sandboxes", json!({})).status, 401);
 

@@ -57,11 +57,11 @@ fn memory_and_disk_count_from_creation_to_deletion() {
     first.set("--disk 2GiB");
 
     world.cli("tenant set default --memory 256MiB").ok();
-    first.set("--memory 384MiB");
+    world.cli("sandbox set first --memory 32MiB").refused("cannot shrink");
     world.cli("sandbox delete second").ok();
     world.kill("control");
     let usage = usage(&world, "default");
-    assert_eq!(usage["allocation"], json!({ "sandboxes": 1, "memory": 384 << 20, "disk": 2_u64 << 30 }));
+    assert_eq!(usage["allocation"], json!({ "sandboxes": 1, "memory": 512 << 20, "disk": 2_u64 << 30 }));
     assert_eq!([&usage["quota"]["memory"], &usage["quota"]["disk"]], ["256MiB", "3GiB"]);
 }
 
@@ -83,6 +83,8 @@ fn images_snapshots_and_forks_count() {
         world.api("POST", "/v1/sandboxes/vm/forks").data(&json!({ "names": names }).to_string()).send()
     };
     assert_eq!([fork(json!(["a", "b"])).status, fork(json!(["a"])).status], [403, 201]);
+    world.cli("tenant set default --disk 20GiB").ok();
+    world.cli("sandbox set vm --disk 1GiB").refused("cannot shrink");
     let usage = usage(&world, "default");
     assert!(has_fields(&usage, &json!({ "sandboxes": 2, "images": 1, "snapshots": 1 })), "{usage}");
     assert_eq!(usage["allocation"]["sandboxes"], 2);
@@ -104,4 +106,15 @@ fn a_rate_limits_one_tenant_but_never_its_revocations() {
         assert_eq!(spare.call("GET", "/v1/key").status, 401);
     }
     eventually("a call passes again", || limited.call("GET", "/v1/key").status == 200);
+}
+
+#[test]
+fn a_restore_keeps_the_quota_of_a_tenant_that_is_newer_than_the_backup() {
+    let world = World::start();
+    world.cli("recovery-key new").ok();
+    world.cli("backup saved").ok();
+    world.cli("tenant set acme --sandboxes 0").ok();
+    let key = ApiKey::new(&world, "theirs --role sandboxes --for-tenant acme");
+    world.cli("restore saved").ok();
+    key.cli("sandbox create one --driver external").refused("quota of sandboxes is 0");
 }

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use http::{HeaderMap, StatusCode};
@@ -35,6 +34,7 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
 const MAX_TIMEOUT_SECONDS: u32 = 30 * 86_400;
 const MAX_RETENTION_SECONDS: u32 = 36_500 * 86_400;
 const MIN_RETENTION_SECONDS: u32 = 3600;
+const NAME_CHARACTERS: usize = 20;
 const MAX_METADATA_BYTES: usize = 64 * 1024;
 /// A timeout counts from the end of the creation. Until then, this much is added to it.
 const CREATION_TIME: Duration = Duration::from_secs(600);
@@ -47,12 +47,16 @@ pub(super) async fn create(call: Call, headers: HeaderMap, Body(json): Body<Valu
     let (wants_public, restriction) = (options.allow_public_traffic, network::restriction(options)?);
 
     // A repeated request gets the same name, and so finds the sandbox of the first. One with other options must not.
-    let seed = headers.get("idempotency-key").map(|key| format!("{} {key:?} {json}", call.key.id).into());
-    let name = ScopedName { tenant: call.tenant.clone(), name: new_name(seed) };
-    let (leader, key) = (&call.e2b.leader, call.key.clone());
+    let request = headers.get("idempotency-key").map(|key| format!("{} {key:?} {json}", call.key.id));
+    let (leader, key, tenant) = (&call.e2b.leader, call.key.clone(), call.tenant.clone());
     let installation = Arc::clone(&leader.installation);
-    let resolve =
-        move |tx: &Tx<'_>| templates::resolve(tx, &installation.settings.e2b, &key, &name, &new.template);
+    let resolve = move |tx: &Tx<'_>| {
+        let name = match request {
+            Some(request) => name_from(access_tokens::keyed_digest(tx, &request)?.as_ref()),
+            None => random_name(),
+        };
+        templates::resolve(tx, &installation.settings.e2b, &key, &ScopedName { tenant, name }, &new.template)
+    };
     let (mut settings, is_public_by_default) = leader.queue.transact(resolve).await?;
     settings.env = new.env_vars.unwrap_or_default();
     settings.cpus = new.cpu_count.or(settings.cpus);
@@ -87,7 +91,7 @@ pub(super) async fn fork(
     let (E2bSandbox { row: parent, record }, timeout) =
         (call.sandbox(&id).await?, timeout_seconds(new.timeout)?);
     let record = E2bRecord { timeout_seconds: timeout, keys: Vec::new(), ..record };
-    let names = Vec::from_iter((0..new.count.unwrap_or(1)).map(|_| new_name(None)));
+    let names = Vec::from_iter((0..new.count.unwrap_or(1)).map(|_| random_name()));
     let forks = NewForks { names, labels: Default::default(), sleep: Default::default() };
     let policy = templates::policy_of_key(&call.e2b.leader.settings().e2b, &call.key);
     let prepare = move |tx: &Tx<'_>, row: &mut SandboxRow| {
@@ -271,7 +275,7 @@ fn begin(tx: &Tx<'_>, row: &mut SandboxRow, record: E2bRecord) -> Result<()> {
         ends_at: after(record.timeout_seconds) + CREATION_TIME,
         ..record
     };
-    // The SDKs build a preview's name from the sandbox's id. The name is random, as a label must be.
+    // The SDKs build a preview's name from the sandbox's id. The name cannot be guessed, as a label must not be.
     row.label = row.name.name.to_string();
     for (name, value) in
         [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &row.label), ("E2B_TEMPLATE_ID", &record.template)]
@@ -359,9 +363,10 @@ fn mebibytes(count: u32) -> Size {
     Size(u64::from(count) << 20)
 }
 
-fn new_name(seed: Option<Vec<u8>>) -> Name {
-    let seed = seed.unwrap_or_else(|| random::bytes::<16>().into());
-    format!("e2b-{}", random::base32(&digest(&SHA256, &seed).as_ref()[..20]))
-        .parse()
-        .expect("this is what a name is")
+fn random_name() -> Name {
+    name_from(&random::bytes::<NAME_CHARACTERS>())
+}
+
+fn name_from(bytes: &[u8]) -> Name {
+    format!("e2b-{}", random::base32(&bytes[..NAME_CHARACTERS])).parse().expect("this is what a name is")
 }

@@ -1,4 +1,4 @@
-//! The phases of every API call: authenticate, authorise, write the audit entry, run the handler, finish the entry.
+//! The phases of every API call: admit, authenticate, authorise, write the audit entry, run the handler, finish the entry.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use anyhow::Context;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::MethodRouter;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
@@ -29,9 +29,9 @@ use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::store::{AuditNote, Durability, KeyDigest, Tx};
+use crate::store::{AuditNote, Durability, KeyDigest, KnownKey, Tx};
 use crate::watch::ChangeSet;
-use crate::write_queue::{Owner, WriteQueue};
+use crate::write_queue::{LaneKey, WriteQueue};
 
 /// The response header that holds the id of a call's audit entry.
 pub(crate) const REQUEST_ID: &str = "porthole-request-id";
@@ -123,17 +123,32 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
     let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
     let presented = request.extensions_mut().remove().map(|PresentedKey(digest)| digest);
     let digest = presented.or_else(|| bearer(request.headers())).ok_or(Error::Unauthorized)?;
+    let Some(KnownKey { role, tenant, calls_per_second }) = guard.queue.known_key(&digest) else {
+        connection.note_bad_key();
+        return Err(Error::Unauthorized);
+    };
+    if let Some((tenant, rate)) = tenant.as_ref().zip(calls_per_second).filter(|_| !guard.rule.is_urgent) {
+        guard.rates.admit(tenant, rate, Instant::now())?;
+    }
+    let lane = if guard.rule.is_urgent { LaneKey::UrgentCalls(tenant, role) } else { LaneKey::Calls(tenant) };
+    guard.queue.lanes.admit(lane)?.run(admitted_call(guard, connection, digest, request, next)).await
+}
+
+async fn admitted_call(
+    guard: &Arc<RouteGuard>,
+    connection: Connection,
+    digest: KeyDigest,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
     let (busy, revoked) = (connection.begin_call(), revocation::revoked(&digest).shared());
-    let (lanes, is_urgent) = (&guard.queue.lanes, guard.rule.is_urgent);
-    let check = authorise(guard, connection, digest.clone(), &request);
-    let (caller, entry) = lanes.run(lanes.owner_of(&digest, is_urgent), check).await?;
-    let owner = Owner::Keys { tenant: caller.key.tenant.clone(), is_urgent };
+    let (caller, entry) = authorise(guard, connection, digest, &request).await?;
 
     let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
     request.extensions_mut().insert(caller);
 
-    let mut response = lanes.run(owner, next.run(request).map(Ok)).await.into_response();
+    let mut response = next.run(request).await;
     if let Some(entry) = entry {
         let mut subjects =
             response.extensions_mut().remove().map(|AuditSubjects(names)| names).unwrap_or_default();
@@ -177,18 +192,11 @@ fn authorise(
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
     let queue = Arc::clone(&guard.queue);
     let check = move |tx: &Tx<'_>, _: &mut ChangeSet| {
-        let Some(key) = tx.api_key_with_digest(&digest)? else {
-            connection.note_bad_key();
-            guard.queue.lanes.forget_key(&digest);
-            return Err(Error::Unauthorized);
-        };
-        guard.queue.lanes.learn_key(digest, key.tenant.clone());
+        let key = tx
+            .api_key_with_digest(&digest)?
+            .ok_or(Error::Unauthorized)
+            .inspect_err(|_| connection.note_bad_key())?;
         connection.count_against(&key.id)?;
-        if let Some(tenant) = key.tenant.as_ref().filter(|_| !guard.rule.is_urgent)
-            && let Some(rate) = tx.quota(tenant)?.calls_per_second
-        {
-            guard.rates.admit(tenant, rate, Instant::now())?;
-        }
         let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
         if named.is_some() && named != key.tenant {
             Right::ReadAllTenants.require(&key, "naming another tenant")?;

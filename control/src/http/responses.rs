@@ -53,7 +53,7 @@ impl IntoResponse for Error {
             }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
             Self::QuotaExceeded(..) => (StatusCode::FORBIDDEN, "quota_exceeded"),
-            Self::TooManyCalls(_) | Self::RateExceeded(_) | Self::TenantBusy => {
+            Self::TooManyCalls(_) | Self::RateExceeded(_) | Self::TooManyWaiting => {
                 (StatusCode::TOO_MANY_REQUESTS, "rate_limited")
             }
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),

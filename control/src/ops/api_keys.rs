@@ -10,7 +10,7 @@ use crate::auth::rights::Right;
 use crate::credentials::{first_api_key, provisioning};
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, KeyDigest, new_api_key};
+use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, new_api_key};
 use crate::watch::unconfirmed;
 use crate::write_queue::WriteQueue;
 
@@ -38,9 +38,7 @@ pub(crate) async fn create(
         Right::Operate.require(&key, "a key for another tenant")?;
     }
     let issued = IssuedKey { about: row.clone().into(), key: secret };
-    let issued = queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await?;
-    queue.lanes.learn_key(KeyDigest::of(&issued.key), issued.about.tenant.clone());
-    Ok(issued)
+    queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await
 }
 
 /// `id` is a key's id or name.

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::store::{Durability, SandboxRow, Store, Tx};
 use crate::watch::{ChangeSet, Watcher, messages};
-use crate::write_queue::Owner;
+use crate::write_queue::LaneKey;
 
 /// A host reports a due time that is more than this interval before the timer itself, so no timer fires late.
 const DUE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -74,8 +74,11 @@ pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: S
         }
     };
     let load = hosts.queue.with_store(work);
-    let loaded =
-        if is_unverified { hosts.queue.lanes.run(Owner::UnknownNames, load).await } else { load.await };
+    let loaded = match is_unverified.then(|| hosts.queue.lanes.admit(LaneKey::UnknownNames)) {
+        Some(Ok(lane)) => lane.run(load).await,
+        Some(Err(refusal)) => Err(refusal),
+        None => load.await,
+    };
     let has_failed = loaded.is_err();
     if let Some(error) = loaded.err().filter(|error| !matches!(error, Error::Overloaded)) {
         tracing::warn!(%error, "cannot load a sandbox");

@@ -22,7 +22,7 @@ pub(crate) use self::rows::{
     ActiveMigration, ApiKeyRow, Labels, PreviewDependency, SandboxRow, SandboxSettings,
 };
 pub(crate) use self::sql::{Durability, PostgresConfig};
-pub(crate) use self::tables::api_keys::{FIRST_KEY, KeyDigest, new_api_key};
+pub(crate) use self::tables::api_keys::{FIRST_KEY, KeyDigest, KnownKey, new_api_key};
 pub(crate) use self::tables::audit::{AuditNote, AuditRow};
 pub(crate) use self::tables::authorities::Purpose;
 pub(crate) use self::tables::e2b::{E2bCursor, E2bRecord, E2bSandbox, OnTimeout};

@@ -36,6 +36,8 @@ pub(super) struct WriterState {
     pub(super) swept_at: Cell<Option<Instant>>,
     pub(super) has_reconnected: Cell<bool>,
     pub(super) creation_cache: RefCell<CreationCache>,
+    /// False while the API keys or their rates have changed since the last `Store::changed_api_keys`.
+    pub(super) has_reported_api_keys: Cell<bool>,
     /// Whether the previous transaction was committed.
     pub(super) has_committed: Cell<bool>,
 }

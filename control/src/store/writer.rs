@@ -1,6 +1,7 @@
 //! The store's only writer: opens the database and the master key, and begins transactions.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
 use super::schema::{MIGRATIONS, MIGRATIONS_TABLE};
 use super::sql::{ConnectionKind, Database, Durability, PostgresConfig, SchemaTooNew, open_sqlite_file};
+use super::tables::api_keys::{KeyDigest, KnownKey};
 use super::tables::authorities::Purpose;
 use super::transaction::{Tx, WriterState};
 use super::unfinished_restore;
@@ -67,6 +69,16 @@ impl Store {
     /// published.
     pub(crate) fn has_reconnected(&mut self) -> bool {
         self.state.has_reconnected.take()
+    }
+
+    /// All keys that have not been revoked, if they may have changed since the last call.
+    pub(crate) fn changed_api_keys(&mut self) -> Result<Option<HashMap<KeyDigest, KnownKey>>> {
+        if self.state.has_reported_api_keys.get() {
+            return Ok(None);
+        }
+        let keys = self.transact(|tx| tx.known_api_keys())?;
+        self.state.has_reported_api_keys.set(true);
+        Ok(Some(keys))
     }
 
     /// Begins a transaction, which is rolled back unless the caller commits it.

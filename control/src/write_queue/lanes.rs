@@ -1,88 +1,76 @@
-//! Shares the write queue between callers, so that no caller can fill it.
+//! Fair queuing for the store, so that no caller can fill the write queue.
 //!
-//! Each caller's work runs in a lane, which has only a few jobs in the queue at a time. The rest wait in the lane, and
-//! delay nobody else. Work outside any lane, such as a role's report, goes straight to the queue.
+//! Each caller's work runs in a lane, which has a limited number of jobs in the queue at a time. The rest wait in the
+//! lane. Work outside any lane, such as a role's report, goes straight to the queue.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use porthole_config::Name;
+use porthole_config::key_role::KeyRole;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, Result};
-use crate::store::KeyDigest;
 
 /// New work is refused while this many of a lane's jobs wait.
 const MAX_WAITING: usize = 4096;
 
 tokio::task_local! {
-    static CURRENT: Arc<Lane>;
+    static CURRENT: Lane;
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Owner {
+pub(crate) enum LaneKey {
     /// The calls with a tenant's keys, or with the keys that are not confined.
-    Keys { tenant: Option<Name>, is_urgent: bool },
-    /// The checks of credentials that are probably not valid.
-    UnknownKeys,
+    Calls(Option<Name>),
+    /// By role too, so that a weaker key cannot delay its own revocation.
+    UrgentCalls(Option<Name>, KeyRole),
+    /// The checks of access tokens that are probably not valid.
+    UnknownTokens,
     /// The edges' look-ups of names that anyone can make up.
     UnknownNames,
 }
 
-struct Lane {
+#[derive(Clone)]
+pub(crate) struct Lane {
     in_queue: Arc<Semaphore>,
-    /// Each job that waits holds a clone.
-    waiting: Arc<()>,
+    waiting: Arc<Semaphore>,
 }
 
 pub(crate) struct Lanes {
     jobs_per_lane: usize,
-    lanes: Mutex<HashMap<Owner, Arc<Lane>>>,
-    /// The tenant of each key that has been valid. This only chooses a lane: the store decides whether a key is valid.
-    keys: Mutex<HashMap<KeyDigest, Option<Name>>>,
+    lanes: Mutex<HashMap<LaneKey, Lane>>,
 }
 
 impl Lanes {
     pub(super) fn new(jobs_per_lane: usize) -> Self {
-        Self { jobs_per_lane, lanes: Mutex::default(), keys: Mutex::default() }
+        Self { jobs_per_lane, lanes: Mutex::default() }
     }
 
-    /// Runs `work` in the owner's lane, or refuses if too much waits there. Work that has begun is never refused, so
-    /// that it cannot be left half done.
-    pub(crate) async fn run<T>(&self, owner: Owner, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let is_known = matches!(owner, Owner::Keys { .. });
-        let new_lane = || {
-            let jobs = if is_known { self.jobs_per_lane } else { 1 };
-            Arc::new(Lane { in_queue: Arc::new(Semaphore::new(jobs)), waiting: Arc::default() })
+    /// Refuses if too much waits in the lane. Work that has been admitted is never refused later, so that it cannot be
+    /// left half done.
+    pub(crate) fn admit(&self, key: LaneKey) -> Result<Lane> {
+        let (jobs, refusal) = match key {
+            LaneKey::Calls(_) | LaneKey::UrgentCalls(..) => (self.jobs_per_lane, Error::TooManyWaiting),
+            LaneKey::UnknownTokens | LaneKey::UnknownNames => (1, Error::Overloaded),
         };
-        let lane = Arc::clone(self.lanes.lock().entry(owner).or_insert_with(new_lane));
-        match Arc::strong_count(&lane.waiting) > MAX_WAITING {
-            true if is_known => Err(Error::TenantBusy),
-            true => Err(Error::Overloaded),
-            false => CURRENT.scope(lane, work).await,
-        }
-    }
-
-    pub(crate) fn owner_of(&self, key: &KeyDigest, is_urgent: bool) -> Owner {
-        self.keys
-            .lock()
-            .get(key)
-            .map_or(Owner::UnknownKeys, |tenant| Owner::Keys { tenant: tenant.clone(), is_urgent })
-    }
-
-    pub(crate) fn learn_key(&self, key: KeyDigest, tenant: Option<Name>) {
-        self.keys.lock().insert(key, tenant);
-    }
-
-    pub(crate) fn forget_key(&self, key: &KeyDigest) {
-        self.keys.lock().remove(key);
+        let new =
+            || Lane { in_queue: Semaphore::new(jobs).into(), waiting: Semaphore::new(MAX_WAITING).into() };
+        let lane = self.lanes.lock().entry(key).or_insert_with(new).clone();
+        if lane.waiting.available_permits() > 0 { Ok(lane) } else { Err(refusal) }
     }
 }
 
-/// Waits until the current task's lane may put a job in the queue. Hold the result until that job is done.
+impl Lane {
+    pub(crate) fn run<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+}
+
+/// Waits until the current task's lane may put a job in the queue. Hold the result until that job has run.
 pub(super) async fn await_turn() -> Option<OwnedSemaphorePermit> {
-    let lane = CURRENT.try_with(Arc::clone).ok()?;
-    let _waiting = Arc::clone(&lane.waiting);
-    Arc::clone(&lane.in_queue).acquire_owned().await.ok()
+    let Lane { in_queue, waiting } = CURRENT.try_with(Lane::clone).ok()?;
+    let _waiting = waiting.try_acquire();
+    in_queue.acquire_owned().await.ok()
 }

@@ -1,9 +1,10 @@
-//! Runs every use of the store in arrival order, on one blocking thread at a time.
+//! Runs every use of the store on one blocking thread at a time, in the order in which their lanes let them in.
 //!
 //! In PostgreSQL, adjacent transactions share one commit (group commit), so that each does not wait for the disk in
-//! turn. No transaction is published or returns before its commit. Queued work runs even if its caller is cancelled.
+//! turn. No transaction is published or returns before its commit. Work that has left its lane runs even if its caller is
+//! cancelled.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::erased_result::AnyValue;
 use super::lanes::{self, Lanes};
 use super::publisher::Publisher;
 use crate::error::{Error, Result};
-use crate::store::{Durability, Store, Tx};
+use crate::store::{Durability, KeyDigest, KnownKey, Store, Tx};
 use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
 
 /// Each transaction of a group may take a savepoint, and PostgreSQL caches only 64 subtransactions.
@@ -37,6 +38,7 @@ pub(crate) struct WriteQueue {
     has_group_commit: bool,
     jobs: Mutex<Jobs>,
     store: Mutex<Option<Store>>,
+    known_keys: Mutex<HashMap<KeyDigest, KnownKey>>,
 }
 
 #[derive(Default)]
@@ -66,12 +68,18 @@ impl WriteQueue {
             closed: CancellationToken::new(),
             has_group_commit,
             jobs: Mutex::default(),
+            known_keys: Mutex::default(),
             store: Mutex::new(Some(store)),
         }
     }
 
     pub(crate) fn watchers(&self) -> &Arc<Watchers> {
         &self.publisher.watchers
+    }
+
+    /// Lets a wrong key be refused without a turn at the store. The store must still confirm a key that is known.
+    pub(crate) fn known_key(&self, digest: &KeyDigest) -> Option<KnownKey> {
+        self.known_keys.lock().get(digest).cloned()
     }
 
     /// Runs a transaction that has nothing to publish.
@@ -183,6 +191,10 @@ impl WriteQueue {
         let store = store.as_mut().ok_or(Error::Draining)?;
         // An outage during a rotation leaves it unknown which of two master keys the store is encrypted with.
         let result = store.finish_rotation().and_then(|()| work(store));
+        // Before the reply, so that a new key works at once.
+        if let Some(Ok(Some(keys))) = result.is_ok().then(|| store.changed_api_keys()) {
+            *self.known_keys.lock() = keys;
+        }
         if store.has_reconnected() {
             tracing::info!("PostgreSQL is back");
             self.watchers().disconnect_all();

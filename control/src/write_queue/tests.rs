@@ -3,13 +3,14 @@ use std::sync::{Arc, mpsc};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
+use porthole_config::key_role::KeyRole;
 use porthole_config::{Name, Secret};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 
-use super::{Owner, WriteQueue};
+use super::{LaneKey, WriteQueue};
 use crate::error::{Error, Result};
 use crate::store::Tx;
 use crate::testing::{MockRole, machines, name, poll_once, queue, scoped};
@@ -191,10 +192,10 @@ async fn a_closed_queue_refuses_work() {
     assert!(matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining)));
 }
 
-/// Starts a job in the owner's lane, which records `label` when it runs.
+/// Starts a job in a lane, which records `label` when it runs.
 fn submit_in_lane(
     queue: &Arc<WriteQueue>,
-    owner: Owner,
+    lane: LaneKey,
     label: &'static str,
     order: &Arc<Mutex<Vec<&'static str>>>,
 ) -> Call {
@@ -204,7 +205,8 @@ fn submit_in_lane(
         Ok(())
     };
     // Tokio's budget would otherwise make some of the many calls yield before they have begun to wait.
-    let mut call = unconstrained(async move { queue.lanes.run(owner, queue.transact(record)).await }).boxed();
+    let mut call =
+        unconstrained(async move { queue.lanes.admit(lane)?.run(queue.transact(record)).await }).boxed();
     match poll_once(&mut call) {
         Some(outcome) => std::future::ready(outcome).boxed(),
         None => call,
@@ -214,14 +216,19 @@ fn submit_in_lane(
 #[tokio::test]
 async fn a_flood_delays_neither_other_tenants_nor_its_own_revocations() {
     let ((queue, _folder), order) = (queue(false), Arc::default());
-    let keys = |tenant, is_urgent| Owner::Keys { tenant: Some(name(tenant)), is_urgent };
+    let keys = |tenant| LaneKey::Calls(Some(name(tenant)));
     let blocker = block(&queue).await;
-    let floods = [keys("a", false), Owner::UnknownKeys, Owner::UnknownNames];
+    let floods = [keys("a"), LaneKey::UnknownTokens, LaneKey::UnknownNames];
     let flood =
-        floods.iter().cycle().take(300).map(|owner| submit_in_lane(&queue, owner.clone(), "flood", &order));
+        floods.iter().cycle().take(300).map(|lane| submit_in_lane(&queue, lane.clone(), "flood", &order));
     let mut calls = Vec::from_iter(flood);
-    calls.push(submit_in_lane(&queue, keys("a", true), "revocation", &order));
-    calls.push(submit_in_lane(&queue, keys("b", false), "other", &order));
+    calls.push(submit_in_lane(
+        &queue,
+        LaneKey::UrgentCalls(Some(name("a")), KeyRole::Admin),
+        "revocation",
+        &order,
+    ));
+    calls.push(submit_in_lane(&queue, keys("b"), "other", &order));
     drop(blocker);
     assert!(join_all(calls).await.iter().all(Result::is_ok));
     assert_eq!(order.lock()[4..6], ["revocation", "other"]);
@@ -230,7 +237,7 @@ async fn a_flood_delays_neither_other_tenants_nor_its_own_revocations() {
 #[tokio::test]
 async fn a_full_lane_refuses_new_work_until_it_has_drained() {
     let ((queue, _folder), order) = (queue(false), Arc::default());
-    let submit = || submit_in_lane(&queue, Owner::UnknownKeys, "flood", &order);
+    let submit = || submit_in_lane(&queue, LaneKey::UnknownTokens, "flood", &order);
     let blocker = block(&queue).await;
     let calls = Vec::from_iter((0..5000).map(|_| submit()));
     drop(blocker);

@@ -42,7 +42,15 @@ pub(crate) fn create_folders_for(operation: &FileOperation, user: Option<&str>) 
     // The operation creates the others itself, once the user owns the first.
     let first_missing =
         folder.ancestors().take_while(|folder| folder.is_absolute() && !folder.exists()).last();
-    let Some(folder) = first_missing else { return Ok(()) };
+    // Where the user can change the path, a link could lead the helper elsewhere.
+    let is_fixed = |above: &Path| {
+        above
+            .symlink_metadata()
+            .is_ok_and(|found| found.is_dir() && found.uid() == 0 && found.mode() & 0o022 == 0)
+    };
+    let Some(folder) = first_missing.filter(|folder| folder.ancestors().skip(1).all(is_fixed)) else {
+        return Ok(());
+    };
     let account = users::look_up(user)?;
     fs::create_dir(folder).and_then(|()| lchown(folder, Some(account.uid), Some(account.gid)))
 }

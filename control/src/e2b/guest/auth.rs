@@ -25,7 +25,7 @@ use crate::http::extract::Parameters;
 use crate::http::{Connection, PresentedKey, problem};
 use crate::ops::guest::files::Files;
 use crate::store::{KeyDigest, SandboxRow};
-use crate::write_queue::Owner;
+use crate::write_queue::LaneKey;
 
 /// The query of `/files`.
 #[derive(Deserialize)]
@@ -116,12 +116,12 @@ pub(in crate::e2b) async fn present_access_token(
     Ok(response)
 }
 
-/// Until it is verified, a token that was not issued waits with the other unknown credentials.
+/// A token that is not known to have been issued waits in a lane of its own kind.
 async fn verify(e2b: &E2b, token: String) -> Result<(KeyDigest, Option<SandboxRow>)> {
     let queue = &e2b.leader.queue;
-    let owner =
-        e2b.issued_tokens.key_of(&token).map_or(Owner::UnknownKeys, |key| queue.lanes.owner_of(&key, false));
-    queue.lanes.run(owner, queue.transact(move |tx| access_tokens::verify(tx, &token))).await
+    let key = e2b.issued_tokens.key_of(&token).and_then(|key| queue.known_key(&key));
+    let lane = queue.lanes.admit(key.map_or(LaneKey::UnknownTokens, |key| LaneKey::Calls(key.tenant)))?;
+    lane.run(queue.transact(move |tx| access_tokens::verify(tx, &token))).await
 }
 
 /// A signature is `v1_` and the SHA-256 of `PATH:OPERATION:USER:TOKEN`, with `:EXPIRY` if the URL has one.

@@ -12,6 +12,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use porthole_api::model::{Applied, Forks, NewForks, NewSandbox, Sandbox};
 use porthole_config::lifecycle::{Cause, Goal};
+use porthole_config::quota::Allocation;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
@@ -106,6 +107,10 @@ pub(crate) async fn fork(
         (Applied::everywhere(children), true)
     } else {
         let shares_budgets_of = Some(parent.budget_owner().clone());
+        // Inserting the children checks again, but by then the parent has been paused and copied.
+        let (tenant, wanted) =
+            (parent.name.tenant.clone(), Allocation::of(&parent.settings.spec) * names.len() as u64);
+        leader.queue.transact(move |tx| tx.require_room_for_sandboxes(&tenant, wanted)).await?;
         let snapshot = snapshots::take(&leader.hosts, parent).await?;
         let temporary = snapshot.clone();
         let rows = move |tx: &Tx<'_>| {

@@ -2,6 +2,9 @@
 -- sandboxes and keys does not, so a restore never undoes a revocation or a quarantine.
 
 INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
+-- A tenant that is newer than the backup keeps its keys, and so must keep its quota.
+INSERT OR IGNORE INTO quotas SELECT tenant, limits, '{"sandboxes":0,"memory":0,"disk":0}' FROM live.quotas
+WHERE tenant NOT IN (SELECT tenant FROM main.sandboxes);
 INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
 INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
 INSERT OR IGNORE INTO images SELECT * FROM live.images;

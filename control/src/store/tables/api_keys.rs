@@ -1,6 +1,7 @@
 //! Tenants and API keys. Only a key's SHA-256 digest is stored.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::num::NonZeroU32;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
@@ -30,6 +31,14 @@ impl KeyDigest {
     }
 }
 
+/// What is needed to admit a call, before the store is asked about its key.
+#[derive(Clone)]
+pub(crate) struct KnownKey {
+    pub(crate) role: KeyRole,
+    pub(crate) tenant: Option<Name>,
+    pub(crate) calls_per_second: Option<NonZeroU32>,
+}
+
 impl Tx<'_> {
     pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
         self.rows("SELECT name FROM tenants ORDER BY name", (), |row| row.parsed("name"))
@@ -48,6 +57,7 @@ impl Tx<'_> {
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
         let ApiKeyRow { id, name, role, tenant, created_at, expires_at } = key;
+        self.state.has_reported_api_keys.set(false);
         tenant.iter().try_for_each(|tenant| self.add_tenant(tenant))?;
         let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
         let row = (
@@ -98,10 +108,15 @@ impl Tx<'_> {
         self.rows(sql, [tenant], read)
     }
 
-    /// The tenant of each key that has not been revoked.
-    pub(crate) fn tenants_of_api_keys(&self) -> Result<Vec<(KeyDigest, Option<Name>)>> {
-        let sql = "SELECT digest, tenant FROM api_keys WHERE revoked = 0";
-        self.rows(sql, (), |row| Ok((KeyDigest(row.get("digest")?), row.optional("tenant")?)))
+    pub(in crate::store) fn known_api_keys(&self) -> Result<HashMap<KeyDigest, KnownKey>> {
+        let all = self.rows("SELECT * FROM api_keys WHERE revoked = 0", (), |row| {
+            Ok((KeyDigest(row.get("digest")?), row.json("role")?, row.optional("tenant")?))
+        })?;
+        let with_rate = |(digest, role, tenant): (_, _, Option<Name>)| {
+            let quota = tenant.as_ref().map(|tenant| self.quota(tenant)).transpose()?.unwrap_or_default();
+            Ok((digest, KnownKey { role, tenant, calls_per_second: quota.calls_per_second }))
+        };
+        all.into_iter().map(with_rate).collect()
     }
 
     pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
@@ -112,6 +127,7 @@ impl Tx<'_> {
     /// The row stays, so that restoring a backup cannot make the key valid again.
     pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
         self.cache.borrow_mut().api_keys.clear();
+        self.state.has_reported_api_keys.set(false);
         self.write("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id])
     }
 }

@@ -24,6 +24,7 @@ impl Tx<'_> {
     /// Also creates the tenant, if the tenant is new. Reads all its sandboxes.
     pub(crate) fn set_quota(&self, tenant: &Name, quota: Quota) -> Result<()> {
         self.add_tenant(tenant)?;
+        self.state.has_reported_api_keys.set(false);
         self.cache.borrow_mut().quotas = None;
         self.cache.borrow_mut().has_uncommitted_changes = true;
         self.write("DELETE FROM quotas WHERE tenant = ?", [tenant])?;
@@ -53,12 +54,19 @@ impl Tx<'_> {
 
     /// Replaces a part of the tenant's total. Call this when a sandbox is inserted, resized or deleted.
     pub(crate) fn reallocate(&self, tenant: &Name, old: Allocation, new: Allocation) -> Result<()> {
-        let Some(before) = self.allocation(tenant)?.filter(|_| old != new) else { return Ok(()) };
-        let after = before.without(old) + new;
-        if let Some(reason) = self.quota(tenant)?.objection(before, after) {
-            return Err(Error::QuotaExceeded(tenant.clone(), reason));
-        }
-        self.write("UPDATE quotas SET allocation = ? WHERE tenant = ?", (Json(&after), tenant))
+        let Some(total) = self.total_after(tenant, old, new)? else { return Ok(()) };
+        self.write("UPDATE quotas SET allocation = ? WHERE tenant = ?", (Json(&total), tenant))
+    }
+
+    pub(crate) fn require_room_for_sandboxes(&self, tenant: &Name, new: Allocation) -> Result<()> {
+        self.total_after(tenant, Allocation::default(), new).map(drop)
+    }
+
+    /// `None` if there is no total to change.
+    fn total_after(&self, tenant: &Name, old: Allocation, new: Allocation) -> Result<Option<Allocation>> {
+        let Some(total) = self.allocation(tenant)?.filter(|_| old != new) else { return Ok(None) };
+        let checked = self.quota(tenant)?.replace(total, old, new);
+        checked.map(Some).map_err(|reason| Error::QuotaExceeded(tenant.clone(), reason.0))
     }
 
     pub(crate) fn count_images(&self, tenant: &Name) -> Result<u32> {
