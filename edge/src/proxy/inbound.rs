@@ -256,6 +256,8 @@ fn normalize_content_length(response: &mut Response<Incoming>) {
         let first =
             lengths.next().filter(|_| lengths.next().is_some()).and_then(|first| first.parse::<u64>().ok());
         drop(lengths);
-        headers.extend(first.map(|length| (header::CONTENT_LENGTH, length.into())));
+        if let Some(length) = first {
+            headers.insert(header::CONTENT_LENGTH, length.into());
+        }
     }
 }
