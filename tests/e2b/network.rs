@@ -22,6 +22,8 @@ fn network_options_only_narrow_the_assigned_policy() {
     assert_eq!(reached(&Created::new(&world, &other_key, everything.clone())), [false; 3]);
     assert_eq!(reached(&Created::new(&world, &key, everything)), [true, true, false]);
 
+    let nested = json!({ "network": { "allow_internet_access": false }, "allow_internet_access": true });
+    assert_eq!(reached(&Created::new(&world, &key, nested)), [false; 3]);
     let sandbox = Created::new(&world, &key, json!({ "allow_internet_access": false }));
     assert_eq!(reached(&sandbox), [false; 3]);
     assert_ne!(sandbox.in_porthole().curl("https://unasked.example.test/").status, 0);

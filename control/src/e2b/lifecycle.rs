@@ -43,7 +43,9 @@ pub(super) async fn create(call: Call, headers: HeaderMap, Body(json): Body<Valu
     let new = model::NewSandbox::deserialize(&json).map_err(|error| bad_json(&error))?;
     let record = new_record(&new)?;
     let mut options = new.network.unwrap_or_default();
-    options.allow_internet_access = new.allow_internet_access;
+    // The option can stand in both places, and either can deny.
+    options.allow_internet_access =
+        options.allow_internet_access.into_iter().chain(new.allow_internet_access).min();
     let (wants_public, restriction) = (options.allow_public_traffic, network::restriction(options)?);
 
     // A repeated request gets the same name, and so finds the sandbox of the first. One with other options must not.
