@@ -64,7 +64,7 @@ impl Leader {
         let publisher = Publisher::new(watchers, membership.clone());
         publisher.set_machines(machines);
         let (compiler, reserve) = (Arc::clone(&store.compiler), DiskReserve::of(&installation.folder()));
-        let queue = Arc::new(WriteQueue::new(store, publisher, postgres.is_some()));
+        let queue = Arc::new(WriteQueue::new(store, postgres.clone(), publisher, postgres.is_some()));
         let hosts = Arc::new(Hosts::new(&queue, membership.clone()));
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {
@@ -95,7 +95,7 @@ impl Leader {
     /// Reads a sandbox's row. If the sandbox is being created, first waits for the creation to succeed or fail.
     pub(crate) async fn created_sandbox(&self, name: ScopedName) -> Result<SandboxRow> {
         self.name_claims.await_free(&name).await;
-        self.queue.transact(move |tx| tx.sandbox(&name)).await
+        self.queue.read(move |tx| tx.sandbox(&name)).await
     }
 
     /// Releases the store and the roles to the next leader. Blocks.

@@ -129,7 +129,7 @@ impl LogCollector {
 
     /// The names of the sandboxes among `ids` that `machine` has, or is still cleaning up.
     async fn names_on(&self, machine: Name, ids: Vec<SandboxId>) -> Result<HashMap<SandboxId, ScopedName>> {
-        let found = self.queue.transact(move |tx| {
+        let found = self.queue.read(move |tx| {
             let (mut names, mut deleted, stored) = (HashMap::new(), Vec::new(), tx.names_and_hosts(&ids)?);
             for id in ids {
                 match stored.get(&id) {

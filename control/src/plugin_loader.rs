@@ -20,7 +20,7 @@ pub(crate) struct PluginLoader {
 impl PluginLoader {
     /// Loads the version of a plugin that `setup` selects.
     pub(crate) async fn load_stored(&self, tenant: Name, setup: Setup) -> Result<Plugin> {
-        let found = self.queue.transact(move |tx| {
+        let found = self.queue.read(move |tx| {
             tx.digest_for(&tenant, &setup).and_then(|digest| Ok((tx.wasm(&digest)?, digest)))
         });
         let (wasm, digest) = found.await?;

@@ -39,7 +39,7 @@ pub(crate) fn queue(has_group_commit: bool) -> (Arc<WriteQueue>, TempDir) {
     let publisher = Publisher::new(Arc::new(Watchers::new(name("a"), true)), None);
     publisher.set_machines(machines());
     let store = Store::open(folder.path(), None).unwrap();
-    (Arc::new(WriteQueue::new(store, publisher, has_group_commit)), folder)
+    (Arc::new(WriteQueue::new(store, None, publisher, has_group_commit)), folder)
 }
 
 /// One process of a role, subscribed to a watch stream whose changes are of type `C`.

@@ -46,7 +46,7 @@ impl Call {
 pub(super) async fn current(e2b: &E2b, tenant: Name, id: &str) -> Result<E2bSandbox> {
     let read = || {
         let (tenant, id) = (tenant.clone(), id.to_owned());
-        e2b.leader.queue.transact(move |tx| find(tx, &tenant, &id))
+        e2b.leader.queue.read(move |tx| find(tx, &tenant, &id))
     };
     let host = read().await?.row.host;
     e2b.leader.hosts.watchers.await_statuses(host).await;

@@ -172,7 +172,7 @@ async fn find(call: &Call, search: &Search, limit: usize) -> Result<Vec<E2bSandb
         let tenant = call.tenant.clone();
         let page = leader
             .queue
-            .transact(move |tx| tx.e2b_sandboxes(&tenant, &after, is_ascending, SANDBOXES_PER_QUERY))
+            .read(move |tx| tx.e2b_sandboxes(&tenant, &after, is_ascending, SANDBOXES_PER_QUERY))
             .await?;
         next = page.last().map(E2bSandbox::cursor);
         found.extend(page.into_iter().filter(|sandbox| search.matches(sandbox)));

@@ -68,7 +68,7 @@ impl IssuedTokens {
 
     async fn read(&self, queue: &Arc<WriteQueue>) -> Result<()> {
         let began = Instant::now();
-        for tenant in queue.transact(|tx| tx.tenants()).await? {
+        for tenant in queue.read(|tx| tx.tenants()).await? {
             let mut next = Some(Default::default());
             while let Some(after) = next {
                 let tenant = tenant.clone();
@@ -77,7 +77,7 @@ impl IssuedTokens {
                     Ok((access_tokens::issued(tx, &page)?, page.last().map(E2bSandbox::cursor)))
                 };
                 let tokens: Vec<_>;
-                (tokens, next) = queue.transact(read_page).await?;
+                (tokens, next) = queue.read(read_page).await?;
                 tokens.into_iter().for_each(|token| self.add(token));
             }
         }

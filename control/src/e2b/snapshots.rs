@@ -31,7 +31,7 @@ pub(super) async fn create(
     let given = new.name.unwrap_or_else(|| format!("e2b-{}", random::text::<12>()));
     let new = NewSnapshot { name: porthole_name(&given), sandbox: call.sandbox(&id).await?.row.name.name };
     let (tenant, name) = (call.tenant.clone(), new.name.clone());
-    if call.e2b.leader.queue.transact(move |tx| templates::is_taken(tx, &tenant, &name)).await? {
+    if call.e2b.leader.queue.read(move |tx| templates::is_taken(tx, &tenant, &name)).await? {
         return Err(Error::taken("template", &new.name));
     }
     let name = snapshots::create(&call.e2b.leader, call.tenant, new).await?.name;

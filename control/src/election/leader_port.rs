@@ -17,6 +17,7 @@ use crate::http::Server;
 use crate::leader::Leader;
 use crate::roles::{self, Channel};
 use crate::watch::Watcher;
+use crate::write_queue::LaneKey;
 
 const MAX_APPLICATION_BYTES: usize = 4096;
 /// How long a joining machine has to send its request, and a peer has to read the last message.
@@ -36,7 +37,8 @@ async fn serve_connection(stream: TcpStream, leader: Arc<Leader>, api: Server) -
         let (decisions, mut applications) =
             channel::over::<Decision, JoinRequest>(stream, version, MAX_APPLICATION_BYTES).ok()?;
         let (application, _) = timeout(TIMEOUT, applications.receive()).await.ok()??;
-        let decision = admission::admit(&leader.queue, Arc::clone(membership), application).await;
+        let admit = admission::admit(&leader.queue, Arc::clone(membership), application);
+        let decision = leader.queue.lanes.admit(LaneKey::Anonymous).ok()?.run(admit).await;
         decisions.send(decision.map_err(|error| error.to_string())).await.ok()?;
         return timeout(TIMEOUT, applications.receive()).await.ok().map(drop);
     }

@@ -9,9 +9,10 @@ use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::MethodRouter;
+use futures_util::future::Shared;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
 use porthole_api::model::TENANT_HEADER;
 use porthole_config::{Name, Secret};
@@ -29,7 +30,7 @@ use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::store::{AuditNote, Durability, KeyDigest, KnownKey, Tx};
+use crate::store::{ApiKeyRow, AuditNote, Durability, KeyDigest, KnownKey, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::{LaneKey, WriteQueue};
 
@@ -119,30 +120,44 @@ async fn guard(State(guard): State<Arc<RouteGuard>>, request: Request, next: Nex
     call.await.map_err(anyhow::Error::new)?
 }
 
-async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Result<Response> {
+async fn call(guard: &RouteGuard, mut request: Request, next: Next) -> Result<Response> {
     let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
     let presented = request.extensions_mut().remove().map(|PresentedKey(digest)| digest);
     let digest = presented.or_else(|| bearer(request.headers())).ok_or(Error::Unauthorized)?;
-    let Some(KnownKey { role, tenant, calls_per_second }) = guard.queue.known_key(&digest) else {
+    let revoked = revocation::revoked(&digest);
+    let Some(KnownKey { row: key, calls_per_second }) = guard.queue.api_key(&digest).await? else {
         connection.note_bad_key();
         return Err(Error::Unauthorized);
     };
+    let tenant = key.tenant.clone();
     if let Some((tenant, rate)) = tenant.as_ref().zip(calls_per_second).filter(|_| !guard.rule.is_urgent) {
         guard.rates.admit(tenant, rate, Instant::now())?;
     }
-    let lane = if guard.rule.is_urgent { LaneKey::UrgentCalls(tenant, role) } else { LaneKey::Calls(tenant) };
-    guard.queue.lanes.admit(lane)?.run(admitted_call(guard, connection, digest, request, next)).await
+    let lane =
+        if guard.rule.is_urgent { LaneKey::UrgentCalls(tenant, key.role) } else { LaneKey::Calls(tenant) };
+    let (lane, busy) = (guard.queue.lanes.admit(lane)?, connection.begin_call());
+    connection.count_against(&key.id)?;
+    let response = lane.run(admitted_call(guard, (key, digest), revoked.shared(), request, next)).await?;
+    // The connection is busy for as long as the body lives. `map_err` holds the guard, and keeps the body's length.
+    Ok(response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _ = &busy;
+            error
+        }))
+    }))
 }
 
 async fn admitted_call(
-    guard: &Arc<RouteGuard>,
-    connection: Connection,
-    digest: KeyDigest,
+    guard: &RouteGuard,
+    (key, digest): (ApiKeyRow, KeyDigest),
+    revoked: Shared<impl Future<Output = ()> + Send + 'static>,
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    let (busy, revoked) = (connection.begin_call(), revocation::revoked(&digest).shared());
-    let (caller, entry) = authorise(guard, connection, digest, &request).await?;
+    let caller = authorise(guard, key, request.headers().get(TENANT_HEADER).cloned()).await?;
+    let (method, path) =
+        (request.method().clone(), request.uri().path().chars().take(MAX_RECORDED_PATH).collect());
+    let entry = begin_audit(guard, caller.clone(), digest, method, path).await?;
 
     let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
@@ -164,6 +179,9 @@ async fn admitted_call(
             tracing::warn!(%error, "cannot record how a change ended");
         }
         response.headers_mut().insert(REQUEST_ID, entry.into());
+    } else if revoked.clone().now_or_never().is_some() {
+        // The read may have waited, and seen what came after the revocation.
+        return Err(Error::Unauthorized);
     }
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON_LINES) {
         response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
@@ -171,58 +189,49 @@ async fn admitted_call(
         // A download must fail, since a clean end would pass for the whole file.
         response = response.map(|body| limit_body(body, Duration::MAX, revoked));
     }
-    // The connection is busy for as long as the body lives. `map_err` holds the guard, and keeps the body's length.
-    Ok(response.map(|body| {
-        Body::new(body.map_err(move |error| {
-            let _ = &busy;
-            error
-        }))
-    }))
+    Ok(response)
 }
 
-/// Authenticates and authorises a call. For an audited call, also writes the audit entry and returns its id.
-fn authorise(
-    guard: &Arc<RouteGuard>,
-    connection: Connection,
+/// `named` is the tenant that the request names.
+async fn authorise(guard: &RouteGuard, key: ApiKeyRow, named: Option<HeaderValue>) -> Result<Caller> {
+    let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
+    if let Some(other) = named.clone().filter(|_| named != key.tenant) {
+        Right::ReadAllTenants.require(&key, "naming another tenant")?;
+        guard.queue.read(move |tx| tx.require_tenant(&other)).await?;
+    }
+    let caller = Caller { tenant: named.or(key.tenant.clone()), key };
+    guard.rule.right.require(&caller.key, "this")?;
+    if guard.rule.covers_all_tenants && caller.tenant.is_some() {
+        return Err(Error::Invalid("a backup is of all tenants together, so name none".into()));
+    }
+    Ok(caller)
+}
+
+/// Returns the id of the call's audit entry, unless the call only reads.
+async fn begin_audit(
+    guard: &RouteGuard,
+    Caller { key, tenant }: Caller,
     digest: KeyDigest,
-    request: &Request,
-) -> impl Future<Output = Result<(Caller, Option<i64>)>> + use<> {
-    let (guard, method, headers) = (Arc::clone(guard), request.method().clone(), request.headers());
-    let named = headers.get(TENANT_HEADER).cloned();
-    let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
-    let queue = Arc::clone(&guard.queue);
-    let check = move |tx: &Tx<'_>, _: &mut ChangeSet| {
-        let key = tx
-            .api_key_with_digest(&digest)?
-            .ok_or(Error::Unauthorized)
-            .inspect_err(|_| connection.note_bad_key())?;
-        connection.count_against(&key.id)?;
-        let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
-        if named.is_some() && named != key.tenant {
-            Right::ReadAllTenants.require(&key, "naming another tenant")?;
-            named.iter().try_for_each(|name| tx.require_tenant(name))?;
-        }
-        let caller = Caller { tenant: named.or(key.tenant.clone()), key };
-        let Rule { right, effect, covers_all_tenants, .. } = guard.rule;
-        right.require(&caller.key, "this")?;
-        if covers_all_tenants && caller.tenant.is_some() {
-            return Err(Error::Invalid("a backup is of all tenants together, so name none".into()));
-        }
-        match effect {
-            Effect::Read => return Ok((caller, None)),
-            Effect::Cleanup => guard.reserve.make_room(),
-            Effect::Change if guard.reserve.has_room() => {}
-            Effect::Change => return Err(Error::DiskFull),
-        }
-        let tenant = match right {
-            Right::Operate => None,
-            Right::Administer => caller.key.tenant.clone(),
-            _ => Some(caller.tenant.clone().unwrap_or_else(Name::default_tenant)),
-        };
-        let entry = tx.begin_audit(&caller.key, tenant.as_ref(), method.as_str(), &path)?;
-        Ok((caller, Some(entry)))
+    method: Method,
+    path: String,
+) -> Result<Option<i64>> {
+    match guard.rule.effect {
+        Effect::Read => return Ok(None),
+        Effect::Cleanup => guard.reserve.make_room(),
+        Effect::Change if guard.reserve.has_room() => {}
+        Effect::Change => return Err(Error::DiskFull),
+    }
+    let tenant = match guard.rule.right {
+        Right::Operate => None,
+        Right::Administer => key.tenant.clone(),
+        _ => Some(tenant.unwrap_or_else(Name::default_tenant)),
     };
-    async move { queue.commit_as(Durability::Deferred, check).await }
+    let begin = move |tx: &Tx<'_>, _: &mut ChangeSet| match tx.shared.api_key(&digest) {
+        // The key's revocation has overtaken this call.
+        Some(None) => Err(Error::Unauthorized),
+        _ => tx.begin_audit(&key, tenant.as_ref(), method.as_str(), &path).map(Some),
+    };
+    guard.queue.commit_as(Durability::Deferred, begin).await
 }
 
 /// Fails a body if it stalls or its key is revoked. Otherwise a caller could delay a body, and act long

@@ -124,7 +124,7 @@ impl Pull<'_> {
         if !self.is_stored {
             // Recording the image checks again, but by then the image has been downloaded.
             let (tenant, name) = (self.image.tenant.clone(), self.image.name.clone());
-            self.puller.hosts.queue.transact(move |tx| tx.require_room_for_image(&tenant, &name)).await?;
+            self.puller.hosts.queue.read(move |tx| tx.require_room_for_image(&tenant, &name)).await?;
         }
         let mut cache = HostCache::open(self.puller.hosts, host).await?;
         self.install(&mut cache, host, purpose).await.map_err(|error| failure(&self.image.source, error))?;

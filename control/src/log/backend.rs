@@ -4,12 +4,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rusqlite::{Connection, OpenFlags};
 
 use super::write::import;
 use crate::error::Result;
 use crate::store::PostgresConfig;
-use crate::store::sql::{ConnectionKind, Database, open_sqlite_file};
+use crate::store::sql::{ConnectionKind, Database, open_sqlite_file, open_sqlite_to_read};
 
 const SQLITE_MIGRATIONS: [&str; 3] =
     [include_str!("001-start.sql"), include_str!("002-totals.sql"), include_str!("003-tokens.sql")];
@@ -43,12 +42,7 @@ impl Backend {
 
     pub(super) fn connect_to_read(&self) -> Result<Database> {
         match self {
-            Self::Sqlite(file) => {
-                let connection = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-                // Control has no folder for temporary files.
-                connection.execute_batch("PRAGMA temp_store = MEMORY")?;
-                Ok(Database::Sqlite(connection))
-            }
+            Self::Sqlite(file) => open_sqlite_to_read(file),
             Self::Postgres(postgres) => {
                 Database::postgres(postgres, ConnectionKind::Auxiliary { setup: READER_SETUP })
             }

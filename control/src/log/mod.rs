@@ -9,9 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use porthole_config::Size;
-use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -19,19 +17,16 @@ use self::backend::Backend;
 pub(crate) use self::backend::open_postgres;
 pub(crate) use self::read::{Filter, Reader, UsageRow};
 pub(crate) use self::write::Writer;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::store::PostgresConfig;
+use crate::store::sql::Pool;
 
-/// The size of the readers' connection pool. Further readers wait.
-const MAX_READERS: usize = 16;
 const TRIM_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Log {
-    backend: Backend,
     /// An async mutex, so that waiting writers do not use up the blocking threads that the store needs too.
     writer: Arc<tokio::sync::Mutex<Writer>>,
-    idle_readers: Mutex<Vec<Reader>>,
-    read_permits: Arc<Semaphore>,
+    readers: Arc<Pool<Reader>>,
 }
 
 impl Log {
@@ -43,8 +38,7 @@ impl Log {
     ) -> anyhow::Result<Arc<Self>> {
         let (backend, database) = Backend::open(folder, postgres)?;
         let writer = Arc::new(Writer::new(database, max_size)?.into());
-        let read_permits = Arc::new(Semaphore::new(MAX_READERS));
-        Ok(Arc::new(Self { backend, writer, idle_readers: Mutex::default(), read_permits }))
+        Ok(Arc::new(Self { writer, readers: Pool::new(move || backend.connect_to_read().map(Reader)) }))
     }
 
     pub(crate) async fn write<T: Send + 'static>(
@@ -64,20 +58,9 @@ impl Log {
 
     /// Reads on a pooled connection, so that a long search blocks neither the writer nor other readers.
     pub(crate) async fn read<T: Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         work: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (log, permit) = (Arc::clone(self), Arc::clone(&self.read_permits).acquire_owned().await);
-        let work = move || {
-            let _permit = permit;
-            let idle = log.idle_readers.lock().pop();
-            let reader = idle.map_or_else(|| log.backend.connect_to_read().map(Reader), Ok)?;
-            let result = reader.run(work);
-            if !matches!(result, Err(Error::Unavailable(_))) {
-                log.idle_readers.lock().push(reader);
-            }
-            result
-        };
-        spawn_blocking(work).await.map_err(anyhow::Error::new)?
+        self.readers.run(|reader| reader.run(work)).await
     }
 }

@@ -24,7 +24,7 @@ impl From<ApiKeyRow> for Key {
 }
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Option<Name>) -> Result<Vec<Key>> {
-    Ok(queue.transact(move |tx| tx.api_keys(tenant.as_ref())).await?.into_iter().map(Key::from).collect())
+    Ok(queue.read(move |tx| tx.api_keys(tenant.as_ref())).await?.into_iter().map(Key::from).collect())
 }
 
 pub(crate) async fn create(
@@ -92,7 +92,7 @@ pub(crate) async fn audit(
     if !(1..=MAX_AUDIT_PAGE).contains(&limit) {
         return Err(Error::Invalid(format!("`limit` takes 1 to {MAX_AUDIT_PAGE}, not {limit}")));
     }
-    let rows = queue.transact(move |tx| tx.audit(tenant.as_ref(), before, limit)).await?;
+    let rows = queue.read(move |tx| tx.audit(tenant.as_ref(), before, limit)).await?;
     let to_api = |AuditRow { id, time, tenant, key, key_id, method, path, subjects, status, detail }| {
         AuditEntry { detail, id, time, tenant, key, key_id, method, path, subjects, status }
     };

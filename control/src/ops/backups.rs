@@ -66,7 +66,7 @@ pub(crate) async fn restore(
     };
     let decrypted = spawn_blocking(decrypt).await.map_err(anyhow::Error::new)??;
     let shared = Arc::clone(queue);
-    let restored = queue.with_store(move |store| {
+    let restored = queue.with_readers_suspended(move |store| {
         store.restore(decrypted, delete_newer)?;
         shared.watchers().disconnect_all();
         store.transact(|tx| provisioning::create_missing_keys(tx, &state, false))?;

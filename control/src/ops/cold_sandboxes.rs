@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::lifecycle::{Sleep, State};
-use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_config::{Name, Port, SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};
 
 use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
-use crate::store::{Durability, SandboxRow, Store, Tx};
+use crate::store::{Durability, SandboxRow, Tx};
 use crate::watch::{ChangeSet, Watcher, messages};
 use crate::write_queue::LaneKey;
 
@@ -41,52 +41,71 @@ pub(crate) fn evict(
 
 /// Loads the sandbox that a role's query finds, and tells the role when the query is done.
 pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: SandboxQuery) {
-    let Watcher { machine, role } = watcher;
-    if let (Role::Edge, SandboxQuery::Awaited(id)) = (role, query.clone())
-        && let Ok(Some(row)) = hosts.queue.transact(move |tx| tx.sandbox_with_id(&id)).await
+    let loaded = async {
+        match query {
+            // An edge asks for an id only after it has verified a token.
+            SandboxQuery::Id(id) => load_by_id(&hosts, watcher.clone(), id).await,
+            SandboxQuery::Awaited(id) => {
+                if watcher.role == Role::Edge {
+                    assign_host(&hosts, id.clone()).await;
+                }
+                load_by_id(&hosts, watcher.clone(), id).await
+            }
+            // Anyone can make up a name, so only one that exists reaches the writer.
+            SandboxQuery::PublicPort { label, port } => {
+                load_by_name(&hosts, &watcher, move |tx| find_public(tx, &label, port)).await
+            }
+            SandboxQuery::SshKey { user, fingerprint } => {
+                load_by_name(&hosts, &watcher, move |tx| find_login(tx, &user, &fingerprint)).await
+            }
+        }
+    };
+    let failure = loaded.await.err();
+    let has_failed = failure.is_some();
+    if let Some(error) = failure.filter(|error| !matches!(error, Error::Overloaded)) {
+        tracing::warn!(%error, "cannot load a sandbox");
+    }
+    match watcher.role {
+        Role::Edge => hosts.watchers.send(&watcher.machine, &[EdgeChange::Loaded { tag, has_failed }]),
+        _ => hosts.watchers.send(&watcher.machine, &[HostChange::Loaded { tag, has_failed }]),
+    };
+}
+
+async fn assign_host(hosts: &Hosts, id: SandboxId) {
+    if let Ok(Some(row)) = hosts.queue.read(move |tx| tx.sandbox_with_id(&id)).await
         && let Err(error) = hosts.assign(row, None).await
     {
         tracing::warn!(%error, "cannot give a host to a sandbox for which a visitor waits");
     }
-    // An edge asks for an id only after it has verified a token.
-    let is_unverified = matches!(query, SandboxQuery::PublicPort { .. } | SandboxQuery::SshKey { .. });
-    let work = {
-        let (machine, watchers) = (machine.clone(), Arc::clone(&hosts.watchers));
-        move |store: &mut Store| {
-            let mut changes = ChangeSet::default();
-            // The commit need not be durable: if it is lost, the host's next status report loads the sandbox again.
-            let tx = store.begin(Durability::Deferred)?;
-            let may_see = |row: &SandboxRow| role == Role::Edge || row.host.as_ref() == Some(&machine);
-            let mut found = None;
-            if let Some(row) = find(&tx, query)?.filter(may_see) {
-                changes.load_if_cold(&tx, &row)?;
-                // Outside a cluster, the edge already gets the route of every loaded sandbox that has a host.
-                if role == Role::Edge && (watchers.is_cluster || row.host.is_none()) {
-                    found = Some(messages::route(&tx, &row)?);
-                }
-            }
-            tx.commit()?;
-            watchers.publish(changes);
-            if let Some(route) = found {
-                watchers.send(&machine, &[EdgeChange::RequestedRoute(route)]);
-            }
-            Ok(())
+}
+
+async fn load_by_name(
+    hosts: &Hosts,
+    watcher: &Watcher,
+    find: impl FnOnce(&Tx<'_>) -> Result<Option<SandboxRow>> + Send + 'static,
+) -> Result<()> {
+    let load = async {
+        let Some(row) = hosts.queue.read(find).await? else { return Ok(()) };
+        load_by_id(hosts, watcher.clone(), row.id).await
+    };
+    hosts.queue.lanes.admit(LaneKey::UnknownNames)?.run(load).await
+}
+
+/// Runs on the writer, so that the route cannot arrive after a later change to it.
+async fn load_by_id(hosts: &Hosts, Watcher { machine, role }: Watcher, id: SandboxId) -> Result<()> {
+    let is_cluster = hosts.watchers.is_cluster;
+    // The commit need not be durable: if it is lost, the host's next status report loads the sandbox again.
+    let loaded = hosts.queue.commit_as(Durability::Deferred, move |tx, changes| {
+        let may_see = |row: &SandboxRow| role == Role::Edge || row.host.as_ref() == Some(&machine);
+        let Some(row) = tx.sandbox_with_id(&id)?.filter(may_see) else { return Ok(()) };
+        changes.load_if_cold(tx, &row)?;
+        // Outside a cluster, the edge already gets the route of every loaded sandbox that has a host.
+        if role == Role::Edge && (is_cluster || row.host.is_none()) {
+            changes.requested_route = Some((machine, messages::route(tx, &row)?));
         }
-    };
-    let load = hosts.queue.with_store(work);
-    let loaded = match is_unverified.then(|| hosts.queue.lanes.admit(LaneKey::UnknownNames)) {
-        Some(Ok(lane)) => lane.run(load).await,
-        Some(Err(refusal)) => Err(refusal),
-        None => load.await,
-    };
-    let has_failed = loaded.is_err();
-    if let Some(error) = loaded.err().filter(|error| !matches!(error, Error::Overloaded)) {
-        tracing::warn!(%error, "cannot load a sandbox");
-    }
-    match role {
-        Role::Edge => hosts.watchers.send(&machine, &[EdgeChange::Loaded { tag, has_failed }]),
-        _ => hosts.watchers.send(&machine, &[HostChange::Loaded { tag, has_failed }]),
-    };
+        Ok(())
+    });
+    loaded.await
 }
 
 pub(crate) async fn keep_loading_due(hosts: Arc<Hosts>) {
@@ -111,18 +130,16 @@ async fn load_due(hosts: &Hosts) -> Result<()> {
     outcome
 }
 
-fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
-    match query {
-        SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
-        SandboxQuery::PublicPort { label, port } => Ok(tx.sandbox_with_label(&label)?.filter(|row| {
-            row.is_public || row.settings.ports.get(&port).is_some_and(|port| port.admits_without_token())
-        })),
-        SandboxQuery::SshKey { user, fingerprint } => {
-            let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
-            let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;
-            let with_id = user.parse().map_or(Ok(None), |id| tx.sandbox_with_id(&id))?;
-            let Some(row) = named.or(with_id) else { return Ok(None) };
-            Ok(tx.ssh_keys(&row.id)?.iter().any(|key| key.fingerprint == fingerprint).then_some(row))
-        }
-    }
+fn find_public(tx: &Tx<'_>, label: &str, port: Port) -> Result<Option<SandboxRow>> {
+    Ok(tx.sandbox_with_label(label)?.filter(|row| {
+        row.is_public || row.settings.ports.get(&port).is_some_and(|port| port.admits_without_token())
+    }))
+}
+
+fn find_login(tx: &Tx<'_>, user: &str, fingerprint: &str) -> Result<Option<SandboxRow>> {
+    let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
+    let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;
+    let with_id = user.parse().map_or(Ok(None), |id| tx.sandbox_with_id(&id))?;
+    let Some(row) = named.or(with_id) else { return Ok(None) };
+    Ok(tx.ssh_keys(&row.id)?.iter().any(|key| key.fingerprint == fingerprint).then_some(row))
 }

@@ -83,7 +83,7 @@ pub(crate) async fn read(
 pub(crate) async fn usage(collector: &LogCollector, tenant: Name) -> Result<Vec<Usage>> {
     collector.catch_up().await;
     let scope = tenant.clone();
-    let mut current_labels = collector.queue.transact(move |tx| tx.labels_in(&scope)).await?;
+    let mut current_labels = collector.queue.read(move |tx| tx.labels_in(&scope)).await?;
     let rows = collector.log.read(move |log| log.usage(&tenant)).await?;
     let to_api = |UsageRow { id, name, traffic, models, labels, deleted_at }| {
         let labels = if deleted_at.is_some() { labels } else { current_labels.remove(&name) };
@@ -97,7 +97,7 @@ pub(crate) async fn usage(collector: &LogCollector, tenant: Name) -> Result<Vec<
 pub(crate) async fn sandbox_filter(collector: &LogCollector, name: ScopedName) -> Result<Filter> {
     let filter =
         Filter { tenant: Some(name.tenant.clone()), sandbox: Some(name.name.clone()), ..Filter::default() };
-    match collector.queue.transact(move |tx| tx.sandbox(&name)).await {
+    match collector.queue.read(move |tx| tx.sandbox(&name)).await {
         Ok(row) => Ok(Filter { sandbox_id: Some(row.id), ..filter }),
         Err(missing) => {
             let logged = collector.log.read(|log| Ok((log.before_last(&filter, 0)? > 0).then_some(filter)));

@@ -20,8 +20,7 @@ pub(crate) async fn read(
     let page = move |after| {
         let (queue, tenant, sandbox) = (Arc::clone(&queue), tenant.clone(), sandbox.clone());
         async move {
-            let (events, next) =
-                queue.transact(move |tx| tx.events(&tenant, sandbox.as_ref(), after)).await?;
+            let (events, next) = queue.read(move |tx| tx.events(&tenant, sandbox.as_ref(), after)).await?;
             let events = Vec::from_iter(events.into_iter().map(|(id, change)| Event { id, change }));
             Ok::<_, Error>((events, next))
         }

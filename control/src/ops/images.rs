@@ -25,7 +25,7 @@ pub(crate) async fn add(leader: &Leader, key: &ApiKeyRow, tenant: Name, new: New
 }
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Image>> {
-    Ok(queue.transact(move |tx| tx.images(&tenant)).await?.into_iter().map(to_api).collect())
+    Ok(queue.read(move |tx| tx.images(&tenant)).await?.into_iter().map(to_api).collect())
 }
 
 /// A host keeps the image's files until no sandbox needs them.
@@ -75,7 +75,7 @@ async fn find(queue: &Arc<WriteQueue>, tenant: &Name, image: &str) -> Result<Opt
     let name = image.parse::<Name>().map(|name| name.to_string());
     let (tenant, names) = (tenant.clone(), [name, image.parse::<Source>().map(|source| source.to_string())]);
     queue
-        .transact(move |tx| {
+        .read(move |tx| {
             names.iter().flatten().find_map(|name| tx.image(&tenant, name).transpose()).transpose()
         })
         .await

@@ -28,7 +28,7 @@ const TOKEN_LIFETIME: Period = Period::Seconds(3600);
 const MOVES_AT_ONCE: usize = 2;
 
 pub(crate) async fn list(hosts: &Hosts) -> Result<Vec<Machine>> {
-    let machines = hosts.queue.transact(|tx| tx.machines()).await?;
+    let machines = hosts.queue.read(|tx| tx.machines()).await?;
     Ok(machines.into_iter().map(|row| to_api(hosts, row)).collect())
 }
 

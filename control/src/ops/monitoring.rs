@@ -16,7 +16,7 @@ use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
 use crate::local_addresses;
 use crate::watch::Watchers;
-use crate::write_queue::WriteQueue;
+use crate::write_queue::{LaneKey, WriteQueue};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopped", "failed"];
@@ -25,7 +25,8 @@ const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopp
 pub(crate) async fn is_ready(queue: &Arc<WriteQueue>) -> bool {
     let streams = if queue.watchers().is_cluster { Vec::new() } else { queue.watchers().all() };
     let are_ready = !join_all(streams.iter().map(|stream| stream.becomes_ready())).await.contains(&false);
-    are_ready && matches!(timeout(STORE_TIMEOUT, queue.transact(|_| Ok(()))).await, Ok(Ok(())))
+    let probe = async { queue.lanes.admit(LaneKey::Anonymous)?.run(queue.transact(|_| Ok(()))).await };
+    are_ready && matches!(timeout(STORE_TIMEOUT, probe).await, Ok(Ok(())))
 }
 
 pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
@@ -52,7 +53,7 @@ pub(crate) async fn count_sandboxes(
     queue: &Arc<WriteQueue>,
     tenant: Option<Name>,
 ) -> Result<BTreeMap<String, u32>> {
-    queue.transact(move |tx| tx.count_by_state(tenant.as_ref())).await
+    queue.read(move |tx| tx.count_by_state(tenant.as_ref())).await
 }
 
 /// The metrics of all roles, in Prometheus's text format.

@@ -14,7 +14,7 @@ use crate::store::{ApiKeyRow, PluginRow};
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<PluginInfo>> {
-    Ok(queue.transact(move |tx| tx.plugins(&tenant)).await?.into_iter().map(to_api).collect())
+    Ok(queue.read(move |tx| tx.plugins(&tenant)).await?.into_iter().map(to_api).collect())
 }
 
 pub(crate) async fn add(
@@ -57,7 +57,7 @@ async fn validate_injections(
     plugin: Plugin,
 ) -> Result<()> {
     let tenant = name.tenant;
-    let policies = queue.transact(move |tx| Ok(tx.valid_policies(&tx.policies(Some(&tenant))?)));
+    let policies = queue.read(move |tx| Ok(tx.valid_policies(&tx.policies(Some(&tenant))?)));
     for policy in policies.await? {
         for injection in policy.injections() {
             if injection

@@ -36,8 +36,7 @@ pub(crate) async fn add_rules(
         return Err(Error::Invalid("the text must begin with a table such as [[allow]]".into()));
     }
     let tenant = name.tenant.clone();
-    let found =
-        plugins.queue.transact(move |tx| Ok((tx.revision(&name, None)?, tx.compiled_policy(&name).ok())));
+    let found = plugins.queue.read(move |tx| Ok((tx.revision(&name, None)?, tx.compiled_policy(&name).ok())));
     let ((current, Document { file, mut text }), compiled) = found.await?;
     if !compiled.is_some_and(|policy| policy.has_rules(&new.text)) {
         text = porthole_config::policy::with_rules(&text, &new.text);
@@ -52,29 +51,28 @@ pub(crate) async fn roll_back(
     to: Rollback,
 ) -> Result<Applied<Policy>> {
     let tenant = name.tenant.clone();
-    let earlier =
-        plugins.queue.transact(move |tx| match (to.revision, tx.revision(&name, None)?.0.revision) {
-            (None, 1) => Err(Error::Conflict(format!("the policy `{}` has no earlier revision", name.name))),
-            (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
-        });
+    let earlier = plugins.queue.read(move |tx| match (to.revision, tx.revision(&name, None)?.0.revision) {
+        (None, 1) => Err(Error::Conflict(format!("the policy `{}` has no earlier revision", name.name))),
+        (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
+    });
     add_revision(plugins, key, tenant, earlier.await?.1, None).await
 }
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Policy>> {
     let list = move |tx: &Tx<'_>| tx.policies(Some(&tenant))?.iter().map(|name| describe(tx, name)).collect();
-    queue.transact(list).await
+    queue.read(list).await
 }
 
 pub(crate) async fn get(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Policy> {
-    queue.transact(move |tx| describe(tx, &name)).await
+    queue.read(move |tx| describe(tx, &name)).await
 }
 
 pub(crate) async fn revisions(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<Revision>> {
-    Ok(queue.transact(move |tx| tx.revisions(&name)).await?.into_iter().map(Revision::from).collect())
+    Ok(queue.read(move |tx| tx.revisions(&name)).await?.into_iter().map(Revision::from).collect())
 }
 
 pub(crate) async fn revision(queue: &Arc<WriteQueue>, name: ScopedName, number: u32) -> Result<PolicyFile> {
-    let (_, document) = queue.transact(move |tx| tx.revision(&name, Some(number))).await?;
+    let (_, document) = queue.read(move |tx| tx.revision(&name, Some(number))).await?;
     Ok(PolicyFile { text: document.text, file: Some(document.file) })
 }
 
@@ -88,7 +86,7 @@ pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<
 }
 
 pub(crate) async fn ceiling(queue: &Arc<WriteQueue>) -> Result<Ceiling> {
-    Ok(Ceiling { policy: queue.transact(|tx| tx.ceiling()).await?.map(|ceiling| ceiling.name) })
+    Ok(Ceiling { policy: queue.read(|tx| tx.ceiling()).await?.map(|ceiling| ceiling.name) })
 }
 
 pub(crate) async fn set_ceiling(
@@ -117,7 +115,7 @@ pub(crate) async fn validate(
     document: Document,
 ) -> Result<(ScopedName, Rules)> {
     let scope = tenant.clone();
-    let policy = plugins.queue.transact(move |tx| tx.compile_policy(&scope, &document)).await?;
+    let policy = plugins.queue.read(move |tx| tx.compile_policy(&scope, &document)).await?;
     policy.errors().next().map_or(Ok(()), Err)?;
     for injection in policy.injections() {
         let Some(setup) = injection.setup.clone() else { continue };

@@ -35,7 +35,7 @@ pub(crate) async fn explain(
     let method = question.method.as_deref().unwrap_or(if question.body.is_some() { "POST" } else { "GET" });
     let mut attempt = Attempt::from_url(&question.url, method)?;
     let (evaluator, row) =
-        queue.transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row)))).await?;
+        queue.read(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row)))).await?;
     let evaluator = Evaluator {
         previews: Some(leader.settings().edge.domain.clone()),
         guest_has_roots: row.settings.spec.driver != Driver::External,
@@ -110,7 +110,7 @@ pub(crate) async fn explain(
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
         for secret in injection.secrets.iter().map(|secret| row.bound_secret(secret)) {
             event.secrets.push(secret.name.clone());
-            let Some(stored) = queue.transact(move |tx| tx.secret_info(&secret)).await? else { continue };
+            let Some(stored) = queue.read(move |tx| tx.secret_info(&secret)).await? else { continue };
             let host = HostPattern::Exactly((*host).clone());
             if let Some(violation) = injection.pin_violation(&host, &stored.hosts) {
                 event.set_denied(Cause::Pin, format!("the secret `{}` {violation}", stored.name));

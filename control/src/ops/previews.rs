@@ -119,7 +119,7 @@ fn sign(tx: &Tx<'_>, row: &SandboxRow, token: &TokenRow, visitor: Option<String>
 }
 
 pub(crate) async fn tokens(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<Token>> {
-    let rows = queue.transact(move |tx| tx.live_tokens(&tx.sandbox(&name)?.id)).await?;
+    let rows = queue.read(move |tx| tx.live_tokens(&tx.sandbox(&name)?.id)).await?;
     Ok(rows
         .into_iter()
         .map(|TokenRow { id, ports, expires_at, .. }| Token { id, ports, expires_at })
@@ -152,7 +152,7 @@ pub(crate) async fn revoke_token(
 }
 
 pub(crate) async fn ports(hosts: &Hosts, edge: &Edge, name: ScopedName) -> Result<Vec<ListedPort>> {
-    let row = hosts.queue.transact(move |tx| tx.sandbox(&name)).await?;
+    let row = hosts.queue.read(move |tx| tx.sandbox(&name)).await?;
     let mut listening = BTreeSet::new();
     if row.host.is_some()
         && let Answer::Listening(ports) = hosts.call(&row, Request::ListPorts).await?
@@ -167,7 +167,7 @@ pub(crate) async fn ports(hosts: &Hosts, edge: &Edge, name: ScopedName) -> Resul
 }
 
 pub(crate) async fn port(leader: &Leader, name: ScopedName, port: &str) -> Result<Preview> {
-    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
+    let row = leader.queue.read(move |tx| tx.sandbox(&name)).await?;
     Ok(describe(&leader.settings().edge, &row, port.parse()?))
 }
 
@@ -262,7 +262,7 @@ pub(crate) async fn learn_host(
 }
 
 pub(crate) async fn requests(leader: &Leader, name: ScopedName) -> Result<Vec<RecentRequest>> {
-    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
+    let row = leader.queue.read(move |tx| tx.sandbox(&name)).await?;
     Ok(leader.recent_requests.collect(row.id).await)
 }
 
@@ -307,7 +307,7 @@ async fn validate_plugins(plugins: &PluginLoader, sandbox: &ScopedName, setups: 
             Invocation::new(plugin, Grant::new(setup)).check().await?;
             for name in setup.secrets.values() {
                 let secret = sandbox.sibling(name);
-                let stored = plugins.queue.transact(move |tx| tx.secret_info(&secret)).await?;
+                let stored = plugins.queue.read(move |tx| tx.secret_info(&secret)).await?;
                 if stored.is_none_or(|stored| !stored.hosts.is_empty()) {
                     return Err(Error::Invalid(format!(
                         "the secret `{name}` is not set, or is pinned to hosts"

@@ -53,7 +53,7 @@ async fn suggest(
 ) -> Result<SuggestedRule> {
     let (Subject { tenant, sandbox, policy, event }, previews) =
         (subject, Some(leader.settings().edge.domain.clone()));
-    let today = leader.queue.transact(move |tx| {
+    let today = leader.queue.read(move |tx| {
         let row = tx.sandbox_with_id(&sandbox)?;
         let name =
             row.as_ref().map_or(policy.map(|name| ScopedName { tenant, name }), |row| row.policy_name());

@@ -18,7 +18,7 @@ use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(sources: &SecretSources, key: &ApiKeyRow, tenant: Name) -> Result<Vec<SecretInfo>> {
     let scope = tenant.clone();
-    let rows = sources.queue.transact(move |tx| tx.secrets(&scope)).await?;
+    let rows = sources.queue.read(move |tx| tx.secrets(&scope)).await?;
     let to_api = |SecretRow { name, updated_at, hosts, source }| {
         let failure = sources.failure(&ScopedName { tenant: tenant.clone(), name: name.clone() });
         // A source and its error reveal details of control's machine, and a command may contain a credential.
@@ -97,7 +97,7 @@ pub(crate) async fn rotate_master_key(
             "every control needs the new key, and the {standby} is unavailable: start it, or remove it"
         )));
     }
-    let rotated = queue.with_store(move |store| {
+    let rotated = queue.with_readers_suspended(move |store| {
         let values = store.rotate_master_key(&key)?;
         provisioning::update_standbys(&installation, &watchers, store)?;
         Ok(Reencrypted { values })

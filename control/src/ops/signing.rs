@@ -42,7 +42,7 @@ pub(crate) async fn hook_secret(queue: &Arc<WriteQueue>) -> Result<HookSecret> {
 }
 
 pub(crate) async fn token_keys(queue: &Arc<WriteQueue>) -> Result<Vec<SigningKey>> {
-    let keys = queue.transact(|tx| tx.signing_keys()).await?;
+    let keys = queue.read(|tx| tx.signing_keys()).await?;
     let keys =
         keys.into_iter().map(|(signer, current)| SigningKey { id: signer.public_key().id.clone(), current });
     Ok(keys.collect())

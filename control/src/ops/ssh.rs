@@ -15,11 +15,11 @@ const MAX_KEYS: usize = 64;
 const MAX_KEY_BYTES: usize = 8192;
 
 pub(crate) async fn host_key(queue: &Arc<WriteQueue>) -> Result<SshKey> {
-    parse(&queue.transact(|tx| tx.authority(Purpose::Ssh)).await?.certificate)
+    parse(&queue.read(|tx| tx.authority(Purpose::Ssh)).await?.certificate)
 }
 
 pub(crate) async fn keys(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<SshKey>> {
-    let rows = queue.transact(move |tx| tx.ssh_keys(&tx.sandbox(&name)?.id)).await?;
+    let rows = queue.read(move |tx| tx.ssh_keys(&tx.sandbox(&name)?.id)).await?;
     Ok(rows.into_iter().map(|SshKeyRow { fingerprint, key }| SshKey { fingerprint, key }).collect())
 }
 

@@ -14,7 +14,7 @@ use crate::write_queue::WriteQueue;
 pub(crate) async fn list(collector: &LogCollector, confined_to: Option<Name>) -> Result<Vec<TenantUsage>> {
     collector.catch_up().await;
     let mut traffic = collector.log.read(|log| log.traffic_of_tenants()).await?;
-    let usage = collector.queue.transact(move |tx| {
+    let usage = collector.queue.read(move |tx| {
         let tenants = confined_to.map_or_else(|| tx.tenants(), |own| Ok(vec![own]))?;
         let usage = |name| {
             Ok(TenantUsage {

@@ -2,17 +2,29 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::{Mutex, RwLock};
 use porthole_config::policy::{Openings, Policy};
 use porthole_config::quota::Quota;
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::plugins::StoredSecret;
 
-use super::rows::{ApiKeyRow, SandboxRow};
+use super::master_key::MasterKey;
+use super::rows::{KeyDigest, KnownKey, SandboxRow};
 
 const MAX_SECRETS: usize = 256;
 
-/// What nearly every call reads. Compiling a large policy is slow.
+/// What the writer shares with the readers and the API. The writer updates it before a commit returns.
+pub(crate) struct SharedCache {
+    pub(super) master_key: Mutex<Arc<MasterKey>>,
+    /// Every key that has not been revoked. `None` while that is unknown; the next commit then reads them.
+    pub(super) api_keys: RwLock<Option<HashMap<KeyDigest, KnownKey>>>,
+    /// Grows whenever a [`ReadCache`] may have become stale.
+    pub(super) generation: AtomicU64,
+}
+
+/// What nearly every call reads, for one connection. Compiling a large policy is slow.
 #[derive(Default)]
 pub(super) struct ReadCache {
     pub(super) policies: HashMap<ScopedName, Arc<Policy>>,
@@ -20,8 +32,6 @@ pub(super) struct ReadCache {
     pub(super) openings: HashMap<(Option<ScopedName>, bool), Arc<Openings>>,
     /// The outer `None` means that the ceiling has not been read yet.
     pub(super) ceiling: Option<Option<ScopedName>>,
-    /// The valid keys that callers have presented, by digest.
-    pub(super) api_keys: HashMap<Vec<u8>, ApiKeyRow>,
     /// Of every tenant that has one. `None` if they have not been read yet.
     pub(super) quotas: Option<HashMap<Name, Quota>>,
     /// Whether the cache may reflect a change that has not been committed.
@@ -34,6 +44,27 @@ pub(super) struct ReadCache {
 pub(super) struct CreationCache {
     sandboxes: HashMap<SandboxId, SandboxRow>,
     secrets: HashMap<ScopedName, StoredSecret>,
+}
+
+impl SharedCache {
+    pub(super) fn new(key: MasterKey) -> Arc<Self> {
+        Arc::new(Self { master_key: Arc::new(key).into(), api_keys: RwLock::default(), generation: 0.into() })
+    }
+
+    pub(super) fn master_key(&self) -> Arc<MasterKey> {
+        Arc::clone(&self.master_key.lock())
+    }
+
+    /// The outer `None` means that the keys are unknown. An expired key is not found.
+    pub(crate) fn api_key(&self, digest: &KeyDigest) -> Option<Option<KnownKey>> {
+        Some(self.api_keys.read().as_ref()?.get(digest).filter(|key| !key.row.has_expired()).cloned())
+    }
+
+    /// For when the store may have changed without the writer's knowledge.
+    pub(crate) fn invalidate(&self) {
+        *self.api_keys.write() = None;
+        self.generation.fetch_add(1, Ordering::SeqCst);
+    }
 }
 
 impl CreationCache {

@@ -6,9 +6,11 @@ pub(crate) mod sql;
 pub(crate) mod transfer;
 
 mod cache;
+mod commit;
 mod key_rotation;
 mod master_key;
 mod plugin_compiler;
+mod readers;
 mod rows;
 mod schema;
 mod tables;
@@ -16,13 +18,15 @@ mod transaction;
 mod unfinished_restore;
 mod writer;
 
+pub(crate) use self::cache::SharedCache;
 pub(crate) use self::master_key::MasterKey;
 pub(crate) use self::plugin_compiler::PluginCompiler;
+pub(crate) use self::readers::Readers;
 pub(crate) use self::rows::{
-    ActiveMigration, ApiKeyRow, Labels, PreviewDependency, SandboxRow, SandboxSettings,
+    ActiveMigration, ApiKeyRow, KeyDigest, KnownKey, Labels, PreviewDependency, SandboxRow, SandboxSettings,
 };
 pub(crate) use self::sql::{Durability, PostgresConfig};
-pub(crate) use self::tables::api_keys::{FIRST_KEY, KeyDigest, KnownKey, new_api_key};
+pub(crate) use self::tables::api_keys::{FIRST_KEY, new_api_key};
 pub(crate) use self::tables::audit::{AuditNote, AuditRow};
 pub(crate) use self::tables::authorities::Purpose;
 pub(crate) use self::tables::e2b::{E2bCursor, E2bRecord, E2bSandbox, OnTimeout};

@@ -1,8 +1,10 @@
 //! The row types that the caches and several tables share.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use jiff::{Timestamp, Unit};
 use porthole_config::approval::Grant;
 use porthole_config::key_role::KeyRole;
@@ -10,7 +12,7 @@ use porthole_config::lifecycle::{Sleep, State, Status};
 use porthole_config::policy::Restriction;
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
-use porthole_config::{Digest, Name, Port, SandboxId, ScopedName, SnapshotId};
+use porthole_config::{Digest, Name, Port, SandboxId, ScopedName, Secret, SnapshotId};
 use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
 use serde::{Deserialize, Serialize};
 
@@ -93,6 +95,27 @@ pub(crate) struct ApiKeyRow {
     pub(crate) tenant: Option<Name>,
     pub(crate) created_at: Timestamp,
     pub(crate) expires_at: Option<Timestamp>,
+}
+
+/// Identifies a key by its value. The first API key keeps its id when its value is replaced.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct KeyDigest(pub(super) Vec<u8>);
+
+/// All that is needed to authorise a call without the store.
+#[derive(Clone)]
+pub(crate) struct KnownKey {
+    pub(crate) row: ApiKeyRow,
+    pub(crate) calls_per_second: Option<NonZeroU32>,
+}
+
+impl KeyDigest {
+    pub(crate) fn of(secret: &Secret) -> Self {
+        Self(digest(&SHA256, secret.expose().as_bytes()).as_ref().into())
+    }
+
+    pub(crate) fn fingerprint(&self) -> String {
+        random::base32(&self.0)
+    }
 }
 
 impl ApiKeyRow {

@@ -2,12 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Instant;
 
 use porthole_config::SandboxId;
 use rusqlite::types::Value;
 
-use super::cache::{CreationCache, ReadCache};
+use super::cache::{CreationCache, ReadCache, SharedCache};
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
 use super::sql::row::Row;
@@ -23,8 +24,9 @@ pub(crate) type TextsBySandbox = HashMap<SandboxId, BTreeSet<String>>;
 pub(crate) struct Tx<'a> {
     pub(super) database: &'a Database,
     pub(super) state: &'a WriterState,
-    pub(super) key: &'a MasterKey,
+    pub(super) key: Arc<MasterKey>,
     pub(super) cache: &'a RefCell<ReadCache>,
+    pub(crate) shared: &'a SharedCache,
     pub(crate) compiler: &'a PluginCompiler,
 }
 
@@ -36,8 +38,8 @@ pub(super) struct WriterState {
     pub(super) swept_at: Cell<Option<Instant>>,
     pub(super) has_reconnected: Cell<bool>,
     pub(super) creation_cache: RefCell<CreationCache>,
-    /// False while the API keys or their rates have changed since the last `Store::changed_api_keys`.
-    pub(super) has_reported_api_keys: Cell<bool>,
+    /// Whether the API keys or their rates may differ from those in the [`SharedCache`].
+    pub(super) has_changed_api_keys: Cell<bool>,
     /// Whether the previous transaction was committed.
     pub(super) has_committed: Cell<bool>,
 }
@@ -49,13 +51,6 @@ pub(crate) struct Savepoint<'a> {
 }
 
 impl Tx<'_> {
-    pub(crate) fn commit(self) -> Result<()> {
-        self.database.commit()?;
-        self.cache.borrow_mut().has_uncommitted_changes = false;
-        self.state.has_committed.set(true);
-        Ok(())
-    }
-
     pub(crate) fn savepoint(&self) -> Result<Savepoint<'_>> {
         let postgres = match self.database {
             Database::Postgres(client) => Some(client.savepoint()?),

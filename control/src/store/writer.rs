@@ -1,29 +1,30 @@
 //! The store's only writer: opens the database and the master key, and begins transactions.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use super::cache::ReadCache;
+use super::cache::{ReadCache, SharedCache};
 use super::files::{DATABASE, IN_POSTGRES, MASTER_KEY, MOVED_DATABASE, NEXT_MASTER_KEY};
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
+use super::readers::Readers;
 use super::schema::{MIGRATIONS, MIGRATIONS_TABLE};
 use super::sql::{ConnectionKind, Database, Durability, PostgresConfig, SchemaTooNew, open_sqlite_file};
-use super::tables::api_keys::{KeyDigest, KnownKey};
 use super::tables::authorities::Purpose;
 use super::transaction::{Tx, WriterState};
 use super::unfinished_restore;
 use crate::error::{Error, Result};
 
+const MAX_WAL_BYTES: u64 = 64 << 20;
+
 pub(crate) struct Store {
     pub(super) database: Database,
     state: WriterState,
-    key: MasterKey,
+    pub(crate) shared: Arc<SharedCache>,
     pub(super) key_path: PathBuf,
     cache: RefCell<ReadCache>,
     pub(crate) compiler: Arc<PluginCompiler>,
@@ -40,10 +41,10 @@ impl Store {
         if !key_path.exists() && is_blank(&database)? {
             MasterKey::create(&key_path)?;
         }
-        let key = MasterKey::load(&key_path)?;
+        let shared = SharedCache::new(MasterKey::load(&key_path)?);
         let compiler = Arc::new(PluginCompiler::new(folder.join("compiled")));
         let (state, cache) = Default::default();
-        let mut store = Self { database, state, key, key_path, cache, compiler };
+        let mut store = Self { database, state, shared, key_path, cache, compiler };
         store.finish_rotation()?;
         Ok(store)
     }
@@ -71,29 +72,50 @@ impl Store {
         self.state.has_reconnected.take()
     }
 
-    /// All keys that have not been revoked, if they may have changed since the last call.
-    pub(crate) fn changed_api_keys(&mut self) -> Result<Option<HashMap<KeyDigest, KnownKey>>> {
-        if self.state.has_reported_api_keys.get() {
-            return Ok(None);
-        }
-        let keys = self.transact(|tx| tx.known_api_keys())?;
-        self.state.has_reported_api_keys.set(true);
-        Ok(Some(keys))
+    /// Whether SQLite's write-ahead log has grown large, which happens if some reader is active at every checkpoint.
+    pub(crate) fn needs_checkpoint(&self) -> bool {
+        let log = self.key_path.with_file_name(format!("{DATABASE}-wal"));
+        matches!(self.database, Database::Sqlite(_))
+            && fs::metadata(log).is_ok_and(|log| log.len() > MAX_WAL_BYTES)
+    }
+
+    /// Empties the write-ahead log as far as readers allow. The next commit then shrinks its file.
+    pub(crate) fn checkpoint(&self) -> Result<()> {
+        self.database
+            .run(&format!("PRAGMA journal_size_limit = {}; PRAGMA wal_checkpoint", MAX_WAL_BYTES / 2))
+    }
+
+    /// `postgres` must be what the store was opened with.
+    pub(crate) fn readers(&self, postgres: Option<PostgresConfig>) -> Readers {
+        let folder = self.key_path.with_file_name("");
+        Readers::new(&folder, postgres, Arc::clone(&self.shared), Arc::clone(&self.compiler))
+    }
+
+    /// Opens the store again after its file has been replaced. Its readers stay valid.
+    pub(super) fn reopen(&mut self) -> anyhow::Result<()> {
+        let reopened = Self::open(&self.key_path.with_file_name(""), None)?;
+        *self.shared.master_key.lock() = reopened.shared.master_key();
+        self.shared.invalidate();
+        *self = Self { shared: Arc::clone(&self.shared), ..reopened };
+        Ok(())
     }
 
     /// Begins a transaction, which is rolled back unless the caller commits it.
     pub(crate) fn begin(&mut self, durability: Durability) -> Result<Tx<'_>> {
-        let Self { database, state, key, cache, compiler, .. } = self;
+        let Self { database, state, shared, cache, compiler, .. } = self;
         let begun = database.begin(durability);
         let has_reconnected = matches!(database, Database::Postgres(client) if client.has_reconnected());
         state.has_reconnected.update(|earlier| earlier || has_reconnected);
+        if has_reconnected {
+            shared.invalidate();
+        }
         if has_reconnected || cache.get_mut().has_uncommitted_changes {
             cache.take();
         }
         if !state.has_committed.take() || has_reconnected {
             state.creation_cache.take();
         }
-        begun.map(|()| Tx { database, state, key, cache, compiler })
+        begun.map(|()| Tx { database, state, key: shared.master_key(), cache, shared, compiler })
     }
 
     /// Ends an interrupted rotation of the master key: keeps the key that decrypts the store, and deletes the other.
@@ -108,9 +130,10 @@ impl Store {
             Err(error @ Error::Unavailable(_)) => return Err(error),
             Err(_) => {}
         }
-        let former = std::mem::replace(&mut self.key, MasterKey::load(&path)?);
+        let next = Arc::new(MasterKey::load(&path)?);
+        let former = std::mem::replace(&mut *self.shared.master_key.lock(), next);
         if let Err(error) = decrypts(self) {
-            self.key = former;
+            *self.shared.master_key.lock() = former;
             return Err(error);
         }
         let replace = || {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
-use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Route};
 
 use super::grants::SandboxSecrets;
 use super::messages;
@@ -17,6 +17,8 @@ use crate::store::{MachineRow, PreviewDependency, SandboxRow, Tx};
 pub(crate) struct ChangeSet {
     /// For every edge.
     pub(crate) edge: Vec<EdgeChange>,
+    /// For the edge on one machine, which has asked for it.
+    pub(crate) requested_route: Option<(Name, Route)>,
     /// For every gateway, before the changes in `hosts`.
     pub(crate) gateway: Vec<GatewayChange>,
     /// Changed secrets. Each goes only to the gateways that are granted it.

@@ -10,7 +10,7 @@ use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
 use porthole_wire::plugins::PluginChange;
-use porthole_wire::watch::GatewayChange;
+use porthole_wire::watch::{EdgeChange, GatewayChange};
 use tokio::time::timeout;
 
 use super::change_set::{ChangeSet, MachineChanges};
@@ -115,8 +115,11 @@ impl Watchers {
     }
 
     pub(crate) fn publish(&self, changes: ChangeSet) -> Vec<PendingAck> {
-        let ChangeSet { edge, gateway, secrets, mut hosts, .. } = changes;
+        let ChangeSet { edge, requested_route, gateway, secrets, mut hosts, .. } = changes;
         let mut pending = if edge.is_empty() { Vec::new() } else { self.broadcast(&edge) };
+        if let Some((machine, route)) = requested_route {
+            self.send(&machine, &[EdgeChange::RequestedRoute(route)]);
+        }
         if !gateway.is_empty() || !secrets.is_empty() {
             self.with_role(Role::Gateway)
                 .into_iter()

@@ -1,7 +1,7 @@
 //! Fair queuing for the store, so that no caller can fill the write queue.
 //!
-//! Each caller's work runs in a lane, which has a limited number of jobs in the queue at a time. The rest wait in the
-//! lane. Work outside any lane, such as a role's report, goes straight to the queue.
+//! Each caller's work runs in a lane, which has a limited number of jobs in the queue, and of reads in progress. The
+//! rest wait in the lane. Work outside any lane, such as a role's report, goes straight to the queue.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 
 /// New work is refused while this many of a lane's jobs wait.
 const MAX_WAITING: usize = 4096;
+/// A quarter of the readers.
+const READS_PER_LANE: usize = 4;
 
 tokio::task_local! {
     static CURRENT: Lane;
@@ -26,8 +28,8 @@ pub(crate) enum LaneKey {
     Calls(Option<Name>),
     /// By role too, so that a weaker key cannot delay its own revocation.
     UrgentCalls(Option<Name>, KeyRole),
-    /// The checks of access tokens that are probably not valid.
-    UnknownTokens,
+    /// What callers without a known key cause: probes, requests to join, and checks of unknown tokens.
+    Anonymous,
     /// The edges' look-ups of names that anyone can make up.
     UnknownNames,
 }
@@ -35,7 +37,9 @@ pub(crate) enum LaneKey {
 #[derive(Clone)]
 pub(crate) struct Lane {
     in_queue: Arc<Semaphore>,
+    reading: Arc<Semaphore>,
     waiting: Arc<Semaphore>,
+    is_urgent: bool,
 }
 
 pub(crate) struct Lanes {
@@ -51,12 +55,18 @@ impl Lanes {
     /// Refuses if too much waits in the lane. Work that has been admitted is never refused later, so that it cannot be
     /// left half done.
     pub(crate) fn admit(&self, key: LaneKey) -> Result<Lane> {
-        let (jobs, refusal) = match key {
-            LaneKey::Calls(_) | LaneKey::UrgentCalls(..) => (self.jobs_per_lane, Error::TooManyWaiting),
-            LaneKey::UnknownTokens | LaneKey::UnknownNames => (1, Error::Overloaded),
+        let ([jobs, reads], refusal) = match key {
+            LaneKey::Calls(_) | LaneKey::UrgentCalls(..) => {
+                ([self.jobs_per_lane, READS_PER_LANE], Error::TooManyWaiting)
+            }
+            LaneKey::Anonymous | LaneKey::UnknownNames => ([1, 1], Error::Overloaded),
         };
-        let new =
-            || Lane { in_queue: Semaphore::new(jobs).into(), waiting: Semaphore::new(MAX_WAITING).into() };
+        let is_urgent = matches!(key, LaneKey::UrgentCalls(..));
+        let new = || {
+            let [in_queue, reading, waiting] =
+                [jobs, reads, MAX_WAITING].map(|count| Semaphore::new(count).into());
+            Lane { in_queue, reading, waiting, is_urgent }
+        };
         let lane = self.lanes.lock().entry(key).or_insert_with(new).clone();
         if lane.waiting.available_permits() > 0 { Ok(lane) } else { Err(refusal) }
     }
@@ -70,7 +80,18 @@ impl Lane {
 
 /// Waits until the current task's lane may put a job in the queue. Hold the result until that job has run.
 pub(super) async fn await_turn() -> Option<OwnedSemaphorePermit> {
-    let Lane { in_queue, waiting } = CURRENT.try_with(Lane::clone).ok()?;
+    let Lane { in_queue, waiting, .. } = CURRENT.try_with(Lane::clone).ok()?;
     let _waiting = waiting.try_acquire();
     in_queue.acquire_owned().await.ok()
+}
+
+/// Like [`await_turn`], for a reader.
+pub(super) async fn await_turn_to_read() -> Option<OwnedSemaphorePermit> {
+    let Lane { reading, waiting, .. } = CURRENT.try_with(Lane::clone).ok()?;
+    let _waiting = waiting.try_acquire();
+    reading.acquire_owned().await.ok()
+}
+
+pub(super) fn is_urgent() -> bool {
+    CURRENT.try_with(|lane| lane.is_urgent).unwrap_or(false)
 }

@@ -1,10 +1,11 @@
-//! Runs every use of the store on one blocking thread at a time, in the order in which their lanes let them in.
+//! Runs every write to the store on one blocking thread at a time, in the order in which their lanes let them in.
+//! Urgent jobs go first.
 //!
 //! In PostgreSQL, adjacent transactions share one commit (group commit), so that each does not wait for the disk in
 //! turn. No transaction is published or returns before its commit. Work that has left its lane runs even if its caller is
 //! cancelled.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -15,10 +16,10 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::erased_result::AnyValue;
-use super::lanes::{self, Lanes};
+use super::lanes::{self, LaneKey, Lanes};
 use super::publisher::Publisher;
 use crate::error::{Error, Result};
-use crate::store::{Durability, KeyDigest, KnownKey, Store, Tx};
+use crate::store::{Durability, KeyDigest, KnownKey, PostgresConfig, Readers, SharedCache, Store, Tx};
 use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
 
 /// Each transaction of a group may take a savepoint, and PostgreSQL caches only 64 subtransactions.
@@ -38,12 +39,15 @@ pub(crate) struct WriteQueue {
     has_group_commit: bool,
     jobs: Mutex<Jobs>,
     store: Mutex<Option<Store>>,
-    known_keys: Mutex<HashMap<KeyDigest, KnownKey>>,
+    pub(crate) readers: Arc<Readers>,
+    shared: Arc<SharedCache>,
 }
 
 #[derive(Default)]
 struct Jobs {
-    waiting: VecDeque<Job>,
+    urgent: VecDeque<Job>,
+    ordinary: VecDeque<Job>,
+    was_last_urgent: bool,
     has_worker: bool,
 }
 
@@ -59,7 +63,12 @@ struct Transaction {
 }
 
 impl WriteQueue {
-    pub(crate) fn new(store: Store, publisher: Publisher, has_group_commit: bool) -> Self {
+    pub(crate) fn new(
+        store: Store,
+        postgres: Option<PostgresConfig>,
+        publisher: Publisher,
+        has_group_commit: bool,
+    ) -> Self {
         Self {
             publisher,
             // One tenant can still fill a group. Without groups, a second job keeps the worker from going idle.
@@ -68,7 +77,8 @@ impl WriteQueue {
             closed: CancellationToken::new(),
             has_group_commit,
             jobs: Mutex::default(),
-            known_keys: Mutex::default(),
+            readers: Arc::new(store.readers(postgres)),
+            shared: Arc::clone(&store.shared),
             store: Mutex::new(Some(store)),
         }
     }
@@ -77,9 +87,28 @@ impl WriteQueue {
         &self.publisher.watchers
     }
 
-    /// Lets a wrong key be refused without a turn at the store. The store must still confirm a key that is known.
-    pub(crate) fn known_key(&self, digest: &KeyDigest) -> Option<KnownKey> {
-        self.known_keys.lock().get(digest).cloned()
+    /// Finds a valid key in memory. Asks the store only after an outage.
+    pub(crate) async fn api_key(self: &Arc<Self>, digest: &KeyDigest) -> Result<Option<KnownKey>> {
+        if self.closed.is_cancelled() {
+            return Err(Error::Draining);
+        } else if let Some(found) = self.shared.api_key(digest) {
+            return Ok(found);
+        }
+        self.lanes.admit(LaneKey::Anonymous)?.run(self.transact(|_| Ok(()))).await?;
+        self.shared.api_key(digest).ok_or_else(Error::connection_lost)
+    }
+
+    /// Runs a transaction on a reader. It may see a commit whose changes are only about to be published.
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = lanes::await_turn_to_read().await;
+        let read = self.readers.read(|tx| {
+            let _turn = turn;
+            work(tx)
+        });
+        read.await
     }
 
     /// Runs a transaction that has nothing to publish.
@@ -130,8 +159,22 @@ impl WriteQueue {
         Ok(outcome.await.map_err(anyhow::Error::new)??.take())
     }
 
+    /// Like [`Self::with_store`], for work that replaces the store's file or its master key. No read runs meanwhile.
+    pub(crate) async fn with_readers_suspended<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let pool = Arc::clone(&self.readers.pool);
+        let suspended = self.with_store(move |store| {
+            let _suspension = pool.suspend();
+            work(store)
+        });
+        suspended.await
+    }
+
     /// Releases the store, after the job in progress. All later jobs fail. Blocks.
     pub(crate) fn close(&self) {
+        self.readers.pool.close();
         self.store.lock().take();
         self.closed.cancel();
     }
@@ -149,13 +192,14 @@ impl WriteQueue {
 
     fn enqueue(self: &Arc<Self>, job: Job) {
         let mut jobs = self.jobs.lock();
-        match (jobs.waiting.back_mut(), job) {
+        let waiting = if lanes::is_urgent() { &mut jobs.urgent } else { &mut jobs.ordinary };
+        match (waiting.back_mut(), job) {
             (Some(Job::Group(group)), Job::Group(mut more))
                 if self.has_group_commit && group.len() < MAX_GROUP =>
             {
                 group.append(&mut more)
             }
-            (_, job) => jobs.waiting.push_back(job),
+            (_, job) => waiting.push_back(job),
         }
         let had_worker = std::mem::replace(&mut jobs.has_worker, true);
         drop(jobs);
@@ -168,8 +212,11 @@ impl WriteQueue {
     /// After this returns `None` the worker must end, because the next `enqueue` starts another worker.
     fn next_job(&self) -> Option<Job> {
         let mut jobs = self.jobs.lock();
-        jobs.has_worker = !jobs.waiting.is_empty();
-        jobs.waiting.pop_front()
+        // Urgent jobs take at most every other turn, so that a flood of them cannot stop the rest.
+        let is_urgent = !jobs.urgent.is_empty() && (!jobs.was_last_urgent || jobs.ordinary.is_empty());
+        let next = if is_urgent { jobs.urgent.pop_front() } else { jobs.ordinary.pop_front() };
+        (jobs.was_last_urgent, jobs.has_worker) = (is_urgent, next.is_some());
+        next
     }
 
     fn run_jobs(&self) {
@@ -191,9 +238,11 @@ impl WriteQueue {
         let store = store.as_mut().ok_or(Error::Draining)?;
         // An outage during a rotation leaves it unknown which of two master keys the store is encrypted with.
         let result = store.finish_rotation().and_then(|()| work(store));
-        // Before the reply, so that a new key works at once.
-        if let Some(Ok(Some(keys))) = result.is_ok().then(|| store.changed_api_keys()) {
-            *self.known_keys.lock() = keys;
+        if matches!(result, Err(Error::Unavailable(_))) {
+            self.shared.invalidate();
+        } else if store.needs_checkpoint() {
+            let _suspension = self.readers.pool.suspend();
+            store.checkpoint().unwrap_or_else(|error| tracing::warn!(%error, "cannot checkpoint the store"));
         }
         if store.has_reconnected() {
             tracing::info!("PostgreSQL is back");

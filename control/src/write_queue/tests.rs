@@ -3,7 +3,9 @@ use std::sync::{Arc, mpsc};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
+use porthole_config::document::Document;
 use porthole_config::key_role::KeyRole;
+use porthole_config::policy::Mode;
 use porthole_config::{Name, Secret};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
@@ -12,7 +14,7 @@ use tokio::task::unconstrained;
 
 use super::{LaneKey, WriteQueue};
 use crate::error::{Error, Result};
-use crate::store::Tx;
+use crate::store::{ApiKeyRow, KeyDigest, Tx};
 use crate::testing::{MockRole, machines, name, poll_once, queue, scoped};
 use crate::watch::ChangeSet;
 
@@ -190,6 +192,7 @@ async fn a_closed_queue_refuses_work() {
     queue.close();
     assert!(matches!(submit(&queue, "late", succeed).await, Err(Error::Draining)));
     assert!(matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining)));
+    assert!(matches!(queue.read(|_| Ok(())).await, Err(Error::Draining)));
 }
 
 /// Starts a job in a lane, which records `label` when it runs.
@@ -218,7 +221,7 @@ async fn a_flood_delays_neither_other_tenants_nor_its_own_revocations() {
     let ((queue, _folder), order) = (queue(false), Arc::default());
     let keys = |tenant| LaneKey::Calls(Some(name(tenant)));
     let blocker = block(&queue).await;
-    let floods = [keys("a"), LaneKey::UnknownTokens, LaneKey::UnknownNames];
+    let floods = [keys("a"), LaneKey::Anonymous, LaneKey::UnknownNames];
     let flood =
         floods.iter().cycle().take(300).map(|lane| submit_in_lane(&queue, lane.clone(), "flood", &order));
     let mut calls = Vec::from_iter(flood);
@@ -231,13 +234,52 @@ async fn a_flood_delays_neither_other_tenants_nor_its_own_revocations() {
     calls.push(submit_in_lane(&queue, keys("b"), "other", &order));
     drop(blocker);
     assert!(join_all(calls).await.iter().all(Result::is_ok));
-    assert_eq!(order.lock()[4..6], ["revocation", "other"]);
+    assert_eq!(order.lock()[..6], ["revocation", "flood", "flood", "flood", "flood", "other"]);
+}
+
+#[tokio::test]
+async fn a_flood_of_urgent_calls_takes_every_other_turn() {
+    let ((queue, _folder), order) = (queue(false), Arc::default());
+    let blocker = block(&queue).await;
+    let urgent = ["a", "b", "c"].map(|tenant| {
+        submit_in_lane(&queue, LaneKey::UrgentCalls(Some(name(tenant)), KeyRole::Admin), "urgent", &order)
+    });
+    let others =
+        ["d", "e"].map(|tenant| submit_in_lane(&queue, LaneKey::Calls(Some(name(tenant))), "other", &order));
+    drop(blocker);
+    assert!(join_all(urgent.into_iter().chain(others)).await.iter().all(Result::is_ok));
+    assert_eq!(*order.lock(), ["urgent", "other", "urgent", "other", "urgent"]);
+}
+
+#[tokio::test]
+async fn reads_and_checks_of_keys_do_not_wait_for_the_writer_and_follow_its_commits() {
+    let (queue, _folder) = queue(false);
+    let (secret, row) = (Secret::new("secret".into()), ApiKeyRow::new(name("key"), KeyRole::Admin, None));
+    let (digest, id) = (KeyDigest::of(&secret), row.id.clone());
+    let apply = async |text: &str| {
+        let document = Document { file: "p.toml".into(), text: format!("name = 'p'\n{text}") };
+        queue.transact(move |tx| tx.put_policy(&scoped("p"), &document)).await.unwrap();
+    };
+    let observe = async || {
+        let _blocker = block(&queue).await;
+        let mode = queue.read(|tx| Ok(tx.compiled_policy(&scoped("p"))?.mode())).await.unwrap();
+        (queue.api_key(&digest).await.unwrap().is_some(), mode)
+    };
+    queue.transact(move |tx| tx.add_api_key(&row, &secret)).await.unwrap();
+    apply("mode = 'audit'").await;
+    assert_eq!(observe().await, (true, Mode::Audit));
+
+    queue.transact(move |tx| tx.revoke_api_key(&id)).await.unwrap();
+    apply("").await;
+    assert_eq!(observe().await, (false, Mode::Enforce));
+    assert!(queue.read(|tx| tx.delete_secret(&scoped("blocker"))).await.is_err());
+    assert!(queue.read(|tx| tx.secret(&scoped("blocker"))).await.unwrap().is_some());
 }
 
 #[tokio::test]
 async fn a_full_lane_refuses_new_work_until_it_has_drained() {
     let ((queue, _folder), order) = (queue(false), Arc::default());
-    let submit = || submit_in_lane(&queue, LaneKey::UnknownTokens, "flood", &order);
+    let submit = || submit_in_lane(&queue, LaneKey::Anonymous, "flood", &order);
     let blocker = block(&queue).await;
     let calls = Vec::from_iter((0..5000).map(|_| submit()));
     drop(blocker);

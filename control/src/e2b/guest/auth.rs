@@ -119,9 +119,12 @@ pub(in crate::e2b) async fn present_access_token(
 /// A token that is not known to have been issued waits in a lane of its own kind.
 async fn verify(e2b: &E2b, token: String) -> Result<(KeyDigest, Option<SandboxRow>)> {
     let queue = &e2b.leader.queue;
-    let key = e2b.issued_tokens.key_of(&token).and_then(|key| queue.known_key(&key));
-    let lane = queue.lanes.admit(key.map_or(LaneKey::UnknownTokens, |key| LaneKey::Calls(key.tenant)))?;
-    lane.run(queue.transact(move |tx| access_tokens::verify(tx, &token))).await
+    let key = match e2b.issued_tokens.key_of(&token) {
+        Some(digest) => queue.api_key(&digest).await?,
+        None => None,
+    };
+    let lane = queue.lanes.admit(key.map_or(LaneKey::Anonymous, |key| LaneKey::Calls(key.row.tenant)))?;
+    lane.run(queue.read(move |tx| access_tokens::verify(tx, &token))).await
 }
 
 /// A signature is `v1_` and the SHA-256 of `PATH:OPERATION:USER:TOKEN`, with `:EXPIRY` if the URL has one.

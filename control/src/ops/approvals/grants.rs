@@ -44,7 +44,7 @@ pub(super) async fn add(
 
 /// The grants of `tenant`, or of all tenants, that have not expired.
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Option<Name>) -> Result<Vec<model::Grant>> {
-    let rows = queue.transact(move |tx| tx.sandboxes_with_grants(tenant.as_ref())).await?;
+    let rows = queue.read(move |tx| tx.sandboxes_with_grants(tenant.as_ref())).await?;
     let grants = rows.iter().flat_map(|row| {
         row.grants.iter().filter(|grant| is_current(grant)).map(|Grant { id, expires_at, scope }| {
             model::Grant {

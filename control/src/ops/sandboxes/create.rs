@@ -110,7 +110,7 @@ pub(crate) async fn fork(
         // Inserting the children checks again, but by then the parent has been paused and copied.
         let (tenant, wanted) =
             (parent.name.tenant.clone(), Allocation::of(&parent.settings.spec) * names.len() as u64);
-        leader.queue.transact(move |tx| tx.require_room_for_sandboxes(&tenant, wanted)).await?;
+        leader.queue.read(move |tx| tx.require_room_for_sandboxes(&tenant, wanted)).await?;
         let snapshot = snapshots::take(&leader.hosts, parent).await?;
         let temporary = snapshot.clone();
         let rows = move |tx: &Tx<'_>| {
@@ -145,7 +145,7 @@ async fn find_repeat(
             None => Ok(Vec::from_iter(found.into_iter().map(|row| row.name))),
         }
     };
-    match leader.queue.transact(check).await? {
+    match leader.queue.read(check).await? {
         names if names.is_empty() => Ok(None),
         names => describe::current_of(leader, names).await.map(Some),
     }

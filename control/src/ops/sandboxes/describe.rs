@@ -31,16 +31,16 @@ pub(crate) enum Detail {
 
 pub(crate) async fn list(leader: &Leader, tenant: Name, search: Search) -> Result<Vec<Sandbox>> {
     leader.hosts.watchers.await_statuses_unless_cluster().await;
-    let rows = leader.queue.commit(move |tx, _| labels::search(tx, &tenant, &search)).await?;
+    let rows = leader.queue.read(move |tx| labels::search(tx, &tenant, &search)).await?;
     describe(leader, rows, Detail::List).await
 }
 
 pub(crate) async fn get(leader: &Leader, name: ScopedName) -> Result<Sandbox> {
     let Leader { queue, hosts, collector, .. } = leader;
-    let mut row = queue.transact(move |tx| tx.sandbox(&name)).await?;
+    let mut row = queue.read(move |tx| tx.sandbox(&name)).await?;
     if let Some(host) = row.host.clone().filter(|_| !row.is_cold) {
         tokio::join!(collector.catch_up_with(&host), hosts.watchers.await_statuses([host.clone()]));
-        row = queue.transact(move |tx| tx.sandbox(&row.name)).await?;
+        row = queue.read(move |tx| tx.sandbox(&row.name)).await?;
     }
     Ok(describe(leader, vec![row], Detail::Full).await?.remove(0))
 }
@@ -74,7 +74,7 @@ pub(super) async fn current(leader: &Leader, name: ScopedName) -> Result<Sandbox
 pub(super) async fn current_of(leader: &Leader, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
     let read = |names: Vec<ScopedName>| {
         let read_all = move |tx: &Tx<'_>| names.iter().map(|name| tx.sandbox(name)).collect();
-        leader.queue.transact::<Vec<_>>(read_all)
+        leader.queue.read::<Vec<_>>(read_all)
     };
     let hosts = read(names.clone()).await?.into_iter().filter_map(|row| row.host);
     leader.hosts.watchers.await_statuses(hosts).await;

@@ -15,7 +15,7 @@ use crate::store::{SandboxRow, SnapshotRow, Tx};
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Snapshot>> {
-    let rows = queue.transact(move |tx| tx.snapshots(Some(&tenant))).await?;
+    let rows = queue.read(move |tx| tx.snapshots(Some(&tenant))).await?;
     let to_api = |SnapshotRow { name, inherited, created_at, host, .. }| {
         Some(Snapshot { name: name?, sandbox: inherited.parent, host, created_at })
     };
@@ -26,12 +26,12 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
     let (Leader { queue, hosts, .. }, NewSnapshot { name, sandbox }) = (leader, new);
     let parent = leader.created_sandbox(ScopedName { tenant, name: sandbox.clone() }).await?;
     let scoped = parent.name.sibling(&name);
-    if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
+    if queue.read(move |tx| tx.snapshot(&scoped)).await.is_ok() {
         return Err(Error::taken("snapshot", &name));
     }
     let tenant = parent.name.tenant.clone();
     let require_room = move |tx: &Tx<'_>| tx.require_room_for_snapshot(&tenant);
-    queue.transact(require_room.clone()).await?;
+    queue.read(require_room.clone()).await?;
     let row = take(hosts, parent).await?;
     let named = queue.transact({
         let (id, name) = (row.id.clone(), name.clone());
@@ -45,7 +45,7 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
 
 pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Named>> {
     let named = Named { name: name.name.clone() };
-    let row = hosts.queue.transact(move |tx| tx.snapshot(&name)).await?;
+    let row = hosts.queue.read(move |tx| tx.snapshot(&name)).await?;
     Ok(deletion::delete_snapshot(hosts, row).await?.with(named))
 }
 

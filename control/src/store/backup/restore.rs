@@ -61,7 +61,7 @@ impl Store {
         backup.persist(folder.join(RESTORED_DATABASE)).map_err(|failure| failure.error)?;
         // Closes the old database. Every query fails until the restored database is open.
         self.database = Database::Sqlite(Connection::open_in_memory()?);
-        *self = Self::open(&folder, None).unwrap_or_else(|error| {
+        self.reopen().unwrap_or_else(|error| {
             tracing::error!("{error:#}; the next start finishes the restore");
             std::process::exit(1)
         });

@@ -116,8 +116,7 @@ impl PostgresClient {
     /// Reconnects if the connection is lost, which is safe only between transactions.
     pub(super) fn begin(&self, begin: &'static str) -> Result<()> {
         if self.session.borrow_mut().is_lost() {
-            let is_contested =
-                self.config.is_contested && !matches!(self.kind, ConnectionKind::Auxiliary { .. });
+            let is_contested = self.config.is_contested && matches!(self.kind, ConnectionKind::Leader);
             if is_contested || Instant::now() < self.retry_at.get() {
                 return Err(Error::connection_lost());
             }
@@ -132,7 +131,11 @@ impl PostgresClient {
         }
         self.stage.set(Stage::Reading { begin });
         self.has_queried.set(false);
-        Ok(())
+        match self.kind {
+            // Others write meanwhile, so even the first read must be inside the transaction.
+            ConnectionKind::Snapshot => self.request(Access::Write, |_| Ok(())),
+            ConnectionKind::Leader | ConnectionKind::Auxiliary { .. } => Ok(()),
+        }
     }
 
     /// Even an empty transaction succeeds only if the server responds, so that it serves as a health check.

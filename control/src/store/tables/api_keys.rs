@@ -1,43 +1,19 @@
 //! Tenants and API keys. Only a key's SHA-256 digest is stored.
 
 use std::collections::{BTreeSet, HashMap};
-use std::num::NonZeroU32;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use porthole_config::key_role::KeyRole;
 use porthole_config::{Name, Secret};
 
 use crate::error::{Error, Result};
 use crate::random;
-use crate::store::rows::ApiKeyRow;
+use crate::store::rows::{ApiKeyRow, KeyDigest, KnownKey};
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 /// The id and name of the first API key, which is a file in the state folder.
 pub(crate) const FIRST_KEY: &str = "first";
-
-/// Identifies a key by its value. The first API key keeps its id when its value is replaced.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct KeyDigest(Vec<u8>);
-
-impl KeyDigest {
-    pub(crate) fn of(secret: &Secret) -> Self {
-        Self(digest_of(secret))
-    }
-
-    pub(crate) fn fingerprint(&self) -> String {
-        random::base32(&self.0)
-    }
-}
-
-/// What is needed to admit a call, before the store is asked about its key.
-#[derive(Clone)]
-pub(crate) struct KnownKey {
-    pub(crate) role: KeyRole,
-    pub(crate) tenant: Option<Name>,
-    pub(crate) calls_per_second: Option<NonZeroU32>,
-}
 
 impl Tx<'_> {
     pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
@@ -57,7 +33,7 @@ impl Tx<'_> {
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
         let ApiKeyRow { id, name, role, tenant, created_at, expires_at } = key;
-        self.state.has_reported_api_keys.set(false);
+        self.state.has_changed_api_keys.set(true);
         tenant.iter().try_for_each(|tenant| self.add_tenant(tenant))?;
         let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
         let row = (
@@ -76,23 +52,14 @@ impl Tx<'_> {
         if self.api_key(secret)?.is_some_and(|key| key.id == FIRST_KEY) {
             return Ok(());
         }
-        self.cache.borrow_mut().api_keys.clear();
         self.write("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
         let key = ApiKeyRow::new(FIRST_KEY.parse()?, KeyRole::Admin, None);
         self.add_api_key(&ApiKeyRow { id: FIRST_KEY.into(), ..key }, secret)
     }
 
     pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<ApiKeyRow>> {
-        self.api_key_with_digest(&KeyDigest::of(secret))
-    }
-
-    pub(crate) fn api_key_with_digest(&self, KeyDigest(digest): &KeyDigest) -> Result<Option<ApiKeyRow>> {
-        if let Some(known) = self.cache.borrow().api_keys.get(digest) {
-            return Ok(Some(known.clone()).filter(|key| !key.has_expired()));
-        }
         let found =
-            self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [&digest[..]], read)?;
-        self.cache.borrow_mut().api_keys.extend(found.clone().map(|key| (digest.clone(), key)));
+            self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [digest_of(secret)], read)?;
         Ok(found.filter(|key| !key.has_expired()))
     }
 
@@ -108,15 +75,17 @@ impl Tx<'_> {
         self.rows(sql, [tenant], read)
     }
 
+    /// Leaves out a key that cannot be read, which is then refused.
     pub(in crate::store) fn known_api_keys(&self) -> Result<HashMap<KeyDigest, KnownKey>> {
         let all = self.rows("SELECT * FROM api_keys WHERE revoked = 0", (), |row| {
-            Ok((KeyDigest(row.get("digest")?), row.json("role")?, row.optional("tenant")?))
+            let key = read(row).inspect_err(|error| tracing::error!(%error, "cannot read an API key"));
+            Ok(key.ok().zip(Some(KeyDigest(row.get("digest")?))))
         })?;
-        let with_rate = |(digest, role, tenant): (_, _, Option<Name>)| {
-            let quota = tenant.as_ref().map(|tenant| self.quota(tenant)).transpose()?.unwrap_or_default();
-            Ok((digest, KnownKey { role, tenant, calls_per_second: quota.calls_per_second }))
+        let with_rate = |(row, digest): (ApiKeyRow, _)| {
+            let quota = row.tenant.as_ref().map(|tenant| self.quota(tenant)).transpose()?.unwrap_or_default();
+            Ok((digest, KnownKey { row, calls_per_second: quota.calls_per_second }))
         };
-        all.into_iter().map(with_rate).collect()
+        all.into_iter().flatten().map(with_rate).collect()
     }
 
     pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
@@ -126,8 +95,7 @@ impl Tx<'_> {
 
     /// The row stays, so that restoring a backup cannot make the key valid again.
     pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
-        self.cache.borrow_mut().api_keys.clear();
-        self.state.has_reported_api_keys.set(false);
+        self.state.has_changed_api_keys.set(true);
         self.write("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id])
     }
 }
@@ -137,7 +105,7 @@ pub(crate) fn new_api_key() -> Secret {
 }
 
 pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {
-    digest(&SHA256, secret.expose().as_bytes()).as_ref().into()
+    KeyDigest::of(secret).0
 }
 
 fn read(row: &Row<'_>) -> Result<ApiKeyRow> {
@@ -166,5 +134,6 @@ mod tests {
             Ok(tx.api_key(&secret).is_err())
         });
         assert!(looked_up.await.unwrap());
+        assert!(queue.api_key(&KeyDigest::of(&Secret::new("secret".into()))).await.unwrap().is_none());
     }
 }

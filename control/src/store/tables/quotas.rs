@@ -24,7 +24,7 @@ impl Tx<'_> {
     /// Also creates the tenant, if the tenant is new. Reads all its sandboxes.
     pub(crate) fn set_quota(&self, tenant: &Name, quota: Quota) -> Result<()> {
         self.add_tenant(tenant)?;
-        self.state.has_reported_api_keys.set(false);
+        self.state.has_changed_api_keys.set(true);
         self.cache.borrow_mut().quotas = None;
         self.cache.borrow_mut().has_uncommitted_changes = true;
         self.write("DELETE FROM quotas WHERE tenant = ?", [tenant])?;
