@@ -23,6 +23,7 @@ use crate::name_claims::NameClaims;
 use crate::plugin_loader::PluginLoader;
 use crate::secrets::locks::SecretLocks;
 use crate::secrets::sources::SecretSources;
+use crate::status_recorder::StatusRecorder;
 use crate::store::{MachineRow, SandboxRow, Store};
 use crate::watch::{RecentRequests, Resolver, Watchers};
 use crate::write_queue::{Publisher, WriteQueue};
@@ -34,6 +35,7 @@ pub(crate) struct Leader {
     pub(crate) queue: Arc<WriteQueue>,
     pub(crate) reserve: DiskReserve,
     pub(crate) hosts: Arc<Hosts>,
+    pub(crate) statuses: StatusRecorder,
     pub(crate) name_claims: NameClaims,
     pub(crate) call_rates: Arc<CallRates>,
     pub(crate) pulls: Pulls,
@@ -68,6 +70,7 @@ impl Leader {
         let hosts = Arc::new(Hosts::new(&queue, membership.clone()));
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {
+            statuses: StatusRecorder::start(Arc::clone(&queue)),
             name_claims: NameClaims::default(),
             call_rates: Arc::default(),
             pulls: Pulls::default(),

@@ -31,6 +31,7 @@ mod plugin_loader;
 mod random;
 mod roles;
 mod secrets;
+mod status_recorder;
 mod store;
 mod watch;
 mod write_queue;

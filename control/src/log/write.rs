@@ -31,9 +31,8 @@ const FAIR_SHARE: i64 = 4;
 /// How long a deleted sandbox's traffic totals are kept: long enough for a last bill.
 const TALLY_RETENTION: Duration = Duration::from_secs(90 * 86_400);
 
-const ADD_ENTRY: &str =
-    "INSERT INTO entries (id, time, tenant, sandbox, sandbox_id, policy, host, count, event)
-                         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+const ADD_ENTRIES: &str =
+    "INSERT INTO entries (id, time, tenant, sandbox, sandbox_id, policy, host, count, event) VALUES {rows}";
 const ADD_TO_TALLY: &str =
     "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
      ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + ?4, bytes_out = tallies.bytes_out + ?5,
@@ -92,14 +91,13 @@ impl Writer {
                     database.send(ADD_TOKENS, (id, storable_name(model), counts))?;
                 }
             }
-            for (id, (tenant, entry, json)) in (before + 1..).zip(entries) {
+            let rows = (before + 1..).zip(entries).map(|(id, (tenant, entry, json))| {
                 let Entry { time, sandbox, sandbox_id, policy, event, count } = entry;
                 let (time, count) = (time.as_millisecond(), count.cast_signed());
                 let host = event.host.as_deref().map(storable_name);
-                let row = (id, time, tenant, sandbox, sandbox_id, policy.as_ref(), host, count, json);
-                database.send(ADD_ENTRY, row)?;
-            }
-            Ok(())
+                (id, time, tenant, sandbox, sandbox_id, policy.as_ref(), host, count, json)
+            });
+            database.send_rows(ADD_ENTRIES, rows)
         })
     }
 
@@ -187,7 +185,7 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
                 row.get::<i64>("count")?,
                 storable_event(&row.get::<String>("event")?),
             );
-            to.send(ADD_ENTRY, entry)
+            to.send_rows(ADD_ENTRIES, [entry])
         })
     })
 }

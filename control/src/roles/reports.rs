@@ -5,8 +5,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use porthole_config::lifecycle::Status;
 use porthole_config::{Digest, Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::plugins::{Blob, PluginChange};
@@ -19,7 +17,6 @@ use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::log_collector::LogCollector;
 use crate::ops::{approvals, cold_sandboxes, deletion, migration, previews, token_budgets};
-use crate::store::Durability;
 use crate::watch::Watcher;
 use crate::write_queue::WriteQueue;
 
@@ -34,9 +31,6 @@ pub(super) async fn handle(
         (&**leader, watcher.clone());
     let hosts = Arc::clone(&leader.hosts);
     match (role, report) {
-        (Role::Host, Report::Status { id, status, at }) => {
-            return Some(store_status(queue, machine, id, status, at).await);
-        }
         (Role::Host, Report::Evictable { id, sleep, due }) => {
             let evicted = queue
                 .commit(move |tx, changes| cold_sandboxes::evict(tx, changes, &machine, &id, sleep, due));
@@ -91,27 +85,6 @@ pub(super) async fn handle(
         _ => return None,
     }
     Some(Ok(()))
-}
-
-async fn store_status(
-    queue: &Arc<WriteQueue>,
-    host: Name,
-    id: SandboxId,
-    status: Status,
-    at: Timestamp,
-) -> Result<()> {
-    let durability = if status.state.is_settled() { Durability::Immediate } else { Durability::Deferred };
-    let stored = queue.commit_as(durability, move |tx, changes| {
-        let Some(mut row) = tx.sandbox_on(&host, &id)? else { return Ok(()) };
-        let was_archived = row.archive_record.is_some();
-        tx.set_status(&mut row, status, at)?;
-        if was_archived && row.archive_record.is_none() {
-            return changes.update_sandbox(tx, &row);
-        }
-        // A host reports only the sandboxes that it has in memory, so this sandbox must not stay marked as cold.
-        changes.load_if_cold(tx, &row)
-    });
-    stored.await
 }
 
 /// Collects the gateway's last log entries for the sandbox first. Once the pending cleanup is deleted, a new leader

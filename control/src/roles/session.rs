@@ -15,7 +15,8 @@ use crate::credentials::provisioning;
 use crate::error::{Error, Result};
 use crate::held_requests::Reported;
 use crate::leader::Leader;
-use crate::store::Store;
+use crate::status_recorder::Receipt;
+use crate::store::{StatusReport, Store};
 use crate::watch::{EncodedChange, WatchStream, Watcher, encode, snapshots};
 
 const OUTAGE_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -112,7 +113,8 @@ fn snapshot(
     })
 }
 
-/// Handles one report at a time, so that by an acknowledgement every earlier report has been handled.
+/// Handles reports in order, so that by an acknowledgement every earlier report has been handled. Only consecutive
+/// statuses are handled together.
 async fn read_reports(
     watcher: &Watcher,
     mut reports: Receiver<Report>,
@@ -121,8 +123,17 @@ async fn read_reports(
     leader: &Arc<Leader>,
 ) {
     let (mut was_failing, mut held) = (false, Reported::new(&leader.held_requests));
+    let mut last_status: Option<Receipt> = None;
     while let Some((report, _)) = reports.receive().await {
+        let needs_order = !matches!(report, Report::Status { .. } | Report::Load(_) | Report::Metrics(_));
+        if let Some(receipt) = last_status.take_if(|_| needs_order) {
+            let _ = receipt.await;
+        }
         match report {
+            Report::Status { id, status, at } if watcher.role == Role::Host => {
+                let report = StatusReport { host: watcher.machine.clone(), id, status, at };
+                last_status = Some(leader.statuses.record(report).await);
+            }
             Report::Applied { revision } => stream.acknowledge(subscription, revision),
             Report::Draining => stream.note_draining(subscription),
             Report::Outstanding(subjects) => stream.note_outstanding(subscription, subjects),

@@ -76,12 +76,8 @@ impl CreationCache {
         self.sandboxes.get(id).cloned()
     }
 
-    pub(super) fn copy_status(&mut self, from: &SandboxRow) {
-        if let Some(row) = self.sandboxes.get_mut(&from.id) {
-            row.status.clone_from(&from.status);
-            row.settled_state.clone_from(&from.settled_state);
-            row.archive_record.clone_from(&from.archive_record);
-        }
+    pub(super) fn sandbox_mut(&mut self, id: &SandboxId) -> Option<&mut SandboxRow> {
+        self.sandboxes.get_mut(id)
     }
 
     pub(super) fn remove_sandbox(&mut self, id: &SandboxId) {

@@ -38,6 +38,7 @@ pub(crate) use self::tables::search::Search;
 pub(crate) use self::tables::secrets::SecretRow;
 pub(crate) use self::tables::snapshots::SnapshotRow;
 pub(crate) use self::tables::ssh_keys::SshKeyRow;
+pub(crate) use self::tables::statuses::StatusReport;
 pub(crate) use self::tables::tokens::TokenRow;
 pub(crate) use self::transaction::Tx;
 pub(crate) use self::writer::Store;

@@ -12,11 +12,8 @@ use super::cache::{CreationCache, ReadCache, SharedCache};
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
 use super::sql::row::Row;
-use super::sql::{Database, Parameters, PostgresSavepoint};
+use super::sql::{Database, LIST_LENGTHS, Parameters, PostgresSavepoint};
 use crate::error::Result;
-
-/// The most ids in one `IN (...)` list.
-const MAX_IDS_PER_QUERY: usize = 256;
 
 pub(crate) type TextsBySandbox = HashMap<SandboxId, BTreeSet<String>>;
 
@@ -84,6 +81,12 @@ impl Tx<'_> {
         self.database.send(sql, parameters)
     }
 
+    /// Like [`Self::send`], for many rows. See [`Database::send_rows`].
+    pub(super) fn send_rows(&self, sql: &str, rows: impl IntoIterator<Item: Parameters>) -> Result<()> {
+        let count = |_: &_| self.state.writes.update(|writes| writes + 1);
+        self.database.send_rows(sql, rows.into_iter().inspect(count))
+    }
+
     pub(super) fn rows<T>(
         &self,
         sql: &str,
@@ -114,9 +117,9 @@ impl Tx<'_> {
         read: impl Fn(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut rows = Vec::new();
-        for ids in ids.chunks(MAX_IDS_PER_QUERY) {
-            // Prepared statements are cached, so the list is padded to one of only two lengths.
-            let count = if ids.len() == 1 { 1 } else { MAX_IDS_PER_QUERY };
+        let [.., longest] = LIST_LENGTHS;
+        for ids in ids.chunks(longest) {
+            let count = LIST_LENGTHS.into_iter().find(|length| *length >= ids.len()).unwrap_or(longest);
             let values = Vec::from_iter(ids.iter().cycle().take(count).map(|id| Value::from(id.to_string())));
             let sql = format!("{select} IN ({})", vec!["?"; count].join(", "));
             rows.extend(self.rows(&sql, values, &read)?);

@@ -13,6 +13,9 @@ use super::postgres_types::translate_schema;
 use super::row::Row;
 use crate::error::{Error, Result};
 
+/// Prepared statements are cached, so a list in a statement has one of only these lengths.
+pub(crate) const LIST_LENGTHS: [usize; 3] = [1, 16, 128];
+
 type Visitor<'a> = &'a mut dyn FnMut(&Row<'_>) -> Result<()>;
 
 /// When a commit becomes safe from a power loss. A commit is always safe from a crash of the process.
@@ -119,6 +122,17 @@ impl Database {
             Self::Sqlite(_) => self.write(sql, &values).map(drop),
             Self::Postgres(client) => client.send(sql, values),
         }
+    }
+
+    /// Like [`Self::send`], for many rows in few statements. `sql` has `{rows}` where a `VALUES` clause lists them.
+    pub(crate) fn send_rows(&self, sql: &str, rows: impl IntoIterator<Item: Parameters>) -> Result<()> {
+        let mut rest = rows.into_iter().map(Parameters::values).collect::<Result<Vec<_>>>()?.into_iter();
+        while let Some(count) = LIST_LENGTHS.into_iter().rfind(|length| *length <= rest.len()) {
+            let values = Vec::from_iter(rest.by_ref().take(count).flatten());
+            let row = format!("({})", vec!["?"; values.len() / count].join(", "));
+            self.send(&sql.replace("{rows}", &vec![row; count].join(", ")), values)?;
+        }
+        Ok(())
     }
 
     /// Runs a statement that only reads.

@@ -26,11 +26,19 @@ impl Tx<'_> {
     ) -> Result<()> {
         let failure = row.status.failure.clone().filter(|_| event == EventKind::Failed);
         let (sandbox, sandbox_id) = (row.name.name.clone(), row.id.clone());
-        let change = Change { time, sandbox, sandbox_id, event, cause, failure };
+        self.record_events(&[(
+            row.name.tenant.clone(),
+            Change { time, sandbox, sandbox_id, event, cause, failure },
+        )])
+    }
+
+    /// Each event comes with its sandbox's tenant.
+    pub(super) fn record_events(&self, events: &[(Name, Change)]) -> Result<()> {
         let sql = "INSERT INTO events (id, tenant, sandbox, change)
-                   VALUES (coalesce((SELECT max(id) FROM events), 0) + 1, ?, ?, ?)";
-        self.send(sql, (&row.name, Json(change)))?;
-        self.sweep()
+                   SELECT coalesce((SELECT max(id) FROM events), 0) + row_number() OVER (), column1, column2, column3
+                   FROM (VALUES {rows}) AS recorded";
+        self.send_rows(sql, events.iter().map(|(tenant, change)| (tenant, &change.sandbox, Json(change))))?;
+        if events.is_empty() { Ok(()) } else { self.sweep() }
     }
 
     /// Returns a page of events with their ids, and the `after` for the next page. Without `after`, starts at the

@@ -12,6 +12,7 @@ pub(crate) mod search;
 pub(crate) mod secrets;
 pub(crate) mod snapshots;
 pub(crate) mod ssh_keys;
+pub(crate) mod statuses;
 pub(crate) mod tokens;
 
 mod certificates;

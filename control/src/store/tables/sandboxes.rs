@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
 use porthole_config::event::EventKind;
-use porthole_config::lifecycle::{Cause, State, Status};
+use porthole_config::lifecycle::Cause;
 use porthole_config::quota::Allocation;
 use porthole_config::{Name, SandboxId, ScopedName};
 
@@ -115,23 +114,6 @@ impl Tx<'_> {
             }
         }
         Ok(())
-    }
-
-    pub(crate) fn set_status(&self, row: &mut SandboxRow, status: Status, at: Timestamp) -> Result<()> {
-        if std::mem::replace(&mut row.status, status) == row.status {
-            return Ok(());
-        }
-        let (state, cause) = (row.status.state, row.status.cause);
-        if let Some(kind) = EventKind::of_entering(state).filter(|_| row.settled_state != state.to_string()) {
-            row.settled_state = state.to_string();
-            self.record_event_at(row, kind, cause, at)?;
-        }
-        // A sandbox that has run or stopped again no longer has files in the archive.
-        row.archive_record.take_if(|_| matches!(state, State::Running | State::Stopped));
-        self.state.creation_cache.borrow_mut().copy_status(row);
-        let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
-        let archive_record = row.archive_record.as_ref().map(Json);
-        self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, archive_record, &row.id))
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
