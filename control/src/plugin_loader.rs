@@ -30,7 +30,7 @@ impl PluginLoader {
     /// Compiles outside the write queue, because compiling can take seconds.
     pub(crate) async fn load(&self, digest: Digest, wasm: Cow<'static, [u8]>) -> Result<Plugin> {
         let compiler = Arc::clone(&self.compiler);
-        let load = move || Ok(Runtime::get()?.load(&compiler.code(&digest, || Ok(wasm))?)?);
+        let load = move || Ok(Runtime::get()?.load(&*compiler.code(&digest, || Ok(wasm))?)?);
         spawn_blocking(load).await.map_err(anyhow::Error::new)?
     }
 }

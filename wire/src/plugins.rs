@@ -1,5 +1,7 @@
 //! Messages that give plugins and their secrets to the roles that run plugins.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use porthole_config::{Digest, HostPattern, ScopedName, Secret};
@@ -11,7 +13,7 @@ pub enum PluginChange {
     /// Adds or replaces a plugin. The current version comes first, and an empty list deletes the plugin.
     Plugin {
         name: ScopedName,
-        versions: Vec<(Digest, Compiled)>,
+        versions: Vec<(Digest, Arc<Compiled>)>,
     },
     /// Since protocol version 2. A plugin's wasm, in answer to `Report::WasmWanted`, for the role to compile itself.
     Wasm(Blob),

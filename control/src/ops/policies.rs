@@ -14,7 +14,6 @@ use crate::error::{Error, Result};
 use crate::local_addresses;
 use crate::plugin_loader::PluginLoader;
 use crate::store::{ApiKeyRow, RevisionRow, Tx};
-use crate::watch::messages;
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn apply(
@@ -77,11 +76,8 @@ pub(crate) async fn revision(queue: &Arc<WriteQueue>, name: ScopedName, number: 
 }
 
 pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Applied<Named>> {
-    let deleted = queue.apply(move |tx, changes| {
-        tx.delete_policy(&name)?;
-        changes.gateway.push(GatewayChange::PolicyDeleted(name.clone()));
-        Ok(Named { name: name.name })
-    });
+    // No sandbox uses the policy, so no gateway has it.
+    let deleted = queue.apply(move |tx, _| tx.delete_policy(&name).map(|()| Named { name: name.name }));
     deleted.await
 }
 
@@ -165,7 +161,7 @@ async fn add_revision(
         }
         let (affected, permission) = put(tx, &key, &name, &policy)?;
         permission?;
-        changes.gateway.extend(messages::policies(tx, &affected)?);
+        affected.iter().try_for_each(|name| tx.compiled_policy(name).map(drop))?;
         let governed = match tx.ceiling()? {
             Some(ceiling) if affected.contains(&ceiling) => tx.loaded_sandboxes()?,
             _ => {
@@ -174,6 +170,7 @@ async fn add_revision(
             }
         };
         governed.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
+        changes.policies = affected;
         describe(tx, &name)
     });
     applied.await

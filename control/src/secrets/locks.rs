@@ -16,7 +16,7 @@ use porthole_wire::watch::{GatewayChange, OutstandingItem};
 use tokio::time::timeout;
 
 use crate::error::{Error, Result};
-use crate::watch::{Watchers, messages, unconfirmed};
+use crate::watch::{Grant, Watchers, messages, unconfirmed};
 use crate::write_queue::WriteQueue;
 
 /// Longer than a gateway waits for a lock.
@@ -126,11 +126,11 @@ impl SecretLocks {
             let may_hold = if gateway.is_ready() {
                 self.watchers.may_replace(&machine, name)
             } else {
-                let (machine, writable) = (machine.clone(), (name.clone(), true));
+                let (machine, writable) = (machine.clone(), Grant::Rotation(name.clone()));
                 let found = self.queue.transact(move |tx| {
                     let rows = tx.loaded_sandboxes_on(&machine)?;
                     Ok(rows.iter().any(|row| {
-                        messages::secrets_of(tx, row).is_ok_and(|secrets| secrets.contains(&writable))
+                        messages::grants_of(tx, row).is_ok_and(|grants| grants.contains(&writable))
                     }))
                 });
                 found.await?

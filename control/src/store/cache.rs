@@ -7,13 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::{Mutex, RwLock};
 use porthole_config::policy::{Openings, Policy};
 use porthole_config::quota::Quota;
-use porthole_config::{Name, SandboxId, ScopedName};
-use porthole_wire::plugins::StoredSecret;
+use porthole_config::{Digest, Name, SandboxId, ScopedName};
+use porthole_wire::plugins::{Compiled, StoredSecret};
 
 use super::master_key::MasterKey;
 use super::rows::{KeyDigest, KnownKey, SandboxRow};
 
 const MAX_SECRETS: usize = 256;
+
+/// The current version comes first.
+pub(crate) type PluginVersions = Vec<(Digest, Arc<Compiled>)>;
 
 /// What the writer shares with the readers and the API. The writer updates it before a commit returns.
 pub(crate) struct SharedCache {
@@ -30,6 +33,7 @@ pub(super) struct ReadCache {
     pub(super) policies: HashMap<ScopedName, Arc<Policy>>,
     /// Keyed by a sandbox's policy, and by whether the sandbox is in quarantine.
     pub(super) openings: HashMap<(Option<ScopedName>, bool), Arc<Openings>>,
+    pub(super) plugins: HashMap<ScopedName, PluginVersions>,
     /// The outer `None` means that the ceiling has not been read yet.
     pub(super) ceiling: Option<Option<ScopedName>>,
     /// Of every tenant that has one. `None` if they have not been read yet.

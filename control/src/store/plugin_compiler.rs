@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use porthole_config::Digest;
@@ -18,8 +18,8 @@ use crate::error::Result;
 
 pub(crate) struct PluginCompiler {
     folder: PathBuf,
-    /// One lock for each digest, so that concurrent callers compile a plugin only once.
-    locks: Mutex<HashMap<Digest, Arc<Mutex<()>>>>,
+    /// One lock for each digest, so that concurrent callers compile a plugin only once, and share its code.
+    locks: Mutex<HashMap<Digest, Arc<Mutex<Weak<Compiled>>>>>,
 }
 
 impl PluginCompiler {
@@ -32,9 +32,21 @@ impl PluginCompiler {
         &self,
         digest: &Digest,
         wasm: impl FnOnce() -> Result<Cow<'a, [u8]>>,
-    ) -> Result<Compiled> {
+    ) -> Result<Arc<Compiled>> {
         let lock = Arc::clone(self.locks.lock().entry(digest.clone()).or_default());
-        let (_guard, path) = (lock.lock(), self.path_of(digest)?);
+        let mut in_memory = lock.lock();
+        let code =
+            in_memory.upgrade().map_or_else(|| self.read_or_compile(digest, wasm).map(Arc::new), Ok)?;
+        *in_memory = Arc::downgrade(&code);
+        Ok(code)
+    }
+
+    fn read_or_compile<'a>(
+        &self,
+        digest: &Digest,
+        wasm: impl FnOnce() -> Result<Cow<'a, [u8]>>,
+    ) -> Result<Compiled> {
+        let path = self.path_of(digest)?;
         if let Ok(code) = fs::read(&path) {
             return Ok(Compiled::from_trusted(code));
         }
@@ -50,7 +62,7 @@ impl PluginCompiler {
     /// Deletes the cached code of all other digests, and the code that other versions of the compiler made.
     pub(crate) fn keep_only(&self, digests: &[Digest]) -> Result<()> {
         let mut locks = self.locks.lock();
-        locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+        locks.retain(|digest, lock| Arc::strong_count(lock) > 1 || digests.contains(digest));
         let kept = digests.iter().chain(locks.keys()).map(|digest| self.path_of(digest));
         let kept = kept.collect::<Result<Vec<_>>>()?;
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|file| file.path());

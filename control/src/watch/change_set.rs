@@ -1,14 +1,14 @@
 //! The watch updates that one transaction produces. They are published after the commit. Where a later
 //! snapshot must repeat an update (a loaded sandbox, an ordered cleanup), adding the update also writes the store.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Route};
 
-use super::grants::SandboxSecrets;
+use super::grants::{Grant, SandboxGrants};
 use super::messages;
 use crate::error::Result;
 use crate::store::{MachineRow, PreviewDependency, SandboxRow, Tx};
@@ -21,8 +21,10 @@ pub(crate) struct ChangeSet {
     pub(crate) requested_route: Option<(Name, Route)>,
     /// For every gateway, before the changes in `hosts`.
     pub(crate) gateway: Vec<GatewayChange>,
-    /// Changed secrets. Each goes only to the gateways that are granted it.
-    pub(crate) secrets: Vec<(ScopedName, GatewayChange)>,
+    /// Changed secrets and plugins. Each goes only to the gateways that are granted it.
+    pub(super) granted: Vec<(Grant, GatewayChange)>,
+    /// Changed policies. Each goes along with its sandboxes, which must be sent again.
+    pub(crate) policies: Vec<ScopedName>,
     pub(crate) hosts: BTreeMap<Name, MachineChanges>,
     /// The migrations that were aborted, each with its reason.
     pub(crate) aborted_migrations: Vec<(MigrationId, Refusal)>,
@@ -74,7 +76,7 @@ impl ChangeSet {
         let machine = self.on(host);
         machine.gateway.push(GatewayChange::Evicted(id.clone()));
         machine.host.push(HostChange::Evicted(id.clone()));
-        machine.secrets_used.push((id.clone(), Vec::new()));
+        machine.needs.push((id.clone(), Vec::new()));
     }
 
     /// Orders a host to delete the files of a sandbox or snapshot. Every snapshot of the watch stream repeats the
@@ -90,7 +92,7 @@ impl ChangeSet {
         let machine = self.on(host);
         machine.gateway.push(GatewayChange::SandboxDeleted(id.clone()));
         machine.host.push(messages::cleanup((id.clone(), archived)));
-        machine.secrets_used.push((id.clone(), Vec::new()));
+        machine.needs.push((id.clone(), Vec::new()));
         Ok(())
     }
 
@@ -101,14 +103,17 @@ impl ChangeSet {
 
     /// Call after a secret has been set, pinned or deleted.
     pub(crate) fn update_secret(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
-        self.secrets.push((name.clone(), GatewayChange::Plugins(messages::secret(tx, name)?)));
+        self.granted.push((Grant::Secret(name.clone()), GatewayChange::Plugins(messages::secret(tx, name)?)));
         self.update_edge_if_needed(tx, PreviewDependency::Secret(name.clone()))
     }
 
     /// Call after a plugin has been added, replaced or deleted.
     pub(crate) fn update_plugin(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
         let is_needed = !tx.plugin_uses(name)?.is_empty();
-        self.gateway.push(GatewayChange::Plugins(messages::plugin(tx, name, is_needed)?));
+        self.granted.push((
+            Grant::Plugin(name.clone()),
+            GatewayChange::Plugins(messages::plugin(tx, name, is_needed)?),
+        ));
         self.update_edge_if_needed(tx, PreviewDependency::Plugin(name.clone()))
     }
 
@@ -144,19 +149,20 @@ impl ChangeSet {
 pub(crate) struct MachineChanges {
     pub(crate) gateway: Vec<GatewayChange>,
     pub(crate) host: Vec<HostChange>,
-    pub(crate) secrets_used: Vec<SandboxSecrets>,
-    /// The secrets that are already in `gateway`.
-    secrets_sent: HashSet<ScopedName>,
+    pub(super) needs: Vec<SandboxGrants>,
+    /// The messages for what those sandboxes need. The gateway gets them first, unless it already has them.
+    pub(super) provisions: HashMap<Grant, Option<GatewayChange>>,
 }
 
 impl MachineChanges {
-    /// Sends the gateway a sandbox, after the secrets that the sandbox uses.
-    pub(crate) fn add_sandbox(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
-        let secrets = messages::secrets_of(tx, row)?;
-        for (name, _) in secrets.iter().filter(|(name, _)| self.secrets_sent.insert(name.clone())) {
-            self.gateway.push(GatewayChange::Plugins(messages::secret(tx, name)?));
+    pub(super) fn add_sandbox(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+        let grants = messages::grants_of(tx, row)?;
+        for grant in &grants {
+            if !self.provisions.contains_key(grant) {
+                self.provisions.insert(grant.clone(), messages::provide(tx, grant)?);
+            }
         }
-        self.secrets_used.push((row.id.clone(), secrets));
+        self.needs.push((row.id.clone(), grants));
         messages::egress(tx, row).map(|egress| self.gateway.push(egress))
     }
 }

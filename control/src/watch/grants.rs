@@ -1,53 +1,44 @@
-//! The secrets that one gateway is granted: only those that the sandboxes on its own host use.
+//! The secrets, policies and plugins that one gateway is granted: only those that the sandboxes on its own host use.
 
 use std::collections::HashMap;
 
 use porthole_config::{SandboxId, ScopedName};
 
-/// A secret, and whether the injection that uses the secret may replace its value.
-pub(crate) type SecretUse = (ScopedName, bool);
-
-/// A sandbox, and the complete list of the secrets that it uses.
-pub(crate) type SandboxSecrets = (SandboxId, Vec<SecretUse>);
-
-#[derive(Default)]
-pub(crate) struct SecretGrants {
-    by_sandbox: HashMap<SandboxId, Vec<SecretUse>>,
-    users: HashMap<ScopedName, Users>,
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Grant {
+    Secret(ScopedName),
+    /// The right to replace a secret's value.
+    Rotation(ScopedName),
+    Policy(ScopedName),
+    Plugin(ScopedName),
 }
 
+/// A sandbox, and the complete list of what it needs.
+pub(crate) type SandboxGrants = (SandboxId, Vec<Grant>);
+
 #[derive(Default)]
-struct Users {
-    all: usize,
-    writers: usize,
+pub(crate) struct Grants {
+    by_sandbox: HashMap<SandboxId, Vec<Grant>>,
+    users: HashMap<Grant, usize>,
 }
 
-impl SecretGrants {
-    pub(crate) fn include(&self, secret: &ScopedName) -> bool {
-        self.users.contains_key(secret)
+impl Grants {
+    pub(crate) fn include(&self, grant: &Grant) -> bool {
+        self.users.contains_key(grant)
     }
 
-    pub(crate) fn may_replace(&self, secret: &ScopedName) -> bool {
-        self.users.get(secret).is_some_and(|users| users.writers > 0)
-    }
-
-    /// Replaces the lists of these sandboxes, and returns the secrets that no sandbox uses any more.
-    pub(crate) fn update(&mut self, needs: Vec<SandboxSecrets>) -> Vec<ScopedName> {
+    /// Replaces the lists of these sandboxes, and returns what no sandbox needs any more.
+    pub(crate) fn update(&mut self, needs: Vec<SandboxGrants>) -> Vec<Grant> {
         let mut released = Vec::new();
-        for (sandbox, secrets) in needs {
-            for (secret, is_writable) in &secrets {
-                let users = self.users.entry(secret.clone()).or_default();
-                users.all += 1;
-                users.writers += usize::from(*is_writable);
-            }
+        for (sandbox, grants) in needs {
+            grants.iter().for_each(|grant| *self.users.entry(grant.clone()).or_default() += 1);
             released.extend(self.by_sandbox.remove(&sandbox).into_iter().flatten());
-            self.by_sandbox.extend((!secrets.is_empty()).then_some((sandbox, secrets)));
+            self.by_sandbox.extend((!grants.is_empty()).then_some((sandbox, grants)));
         }
-        let withdraw = |(secret, is_writable): SecretUse| {
-            let users = self.users.get_mut(&secret)?;
-            users.all -= 1;
-            users.writers -= usize::from(is_writable);
-            (users.all == 0 && self.users.remove(&secret).is_some()).then_some(secret)
+        let withdraw = |grant: Grant| {
+            let users = self.users.get_mut(&grant)?;
+            *users -= 1;
+            (*users == 0 && self.users.remove(&grant).is_some()).then_some(grant)
         };
         released.into_iter().filter_map(withdraw).collect()
     }
@@ -56,19 +47,21 @@ impl SecretGrants {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::scoped;
 
     #[test]
-    fn a_secret_is_withdrawn_with_its_last_user() {
-        let key = ScopedName { tenant: "default".parse().unwrap(), name: "key".parse().unwrap() };
-        let needs = |letter: &str, count| {
-            (letter.repeat(SandboxId::LENGTH).parse().unwrap(), vec![(key.clone(), letter == "a"); count])
+    fn a_grant_is_withdrawn_with_its_last_user() {
+        let (read, replace) = (Grant::Secret(scoped("key")), Grant::Rotation(scoped("key")));
+        let needs = |letter: &str, grants: &[&Grant]| {
+            (letter.repeat(SandboxId::LENGTH).parse().unwrap(), grants.iter().copied().cloned().collect())
         };
-        let mut grants = SecretGrants::default();
-        assert_eq!(grants.update(vec![needs("a", 2), needs("b", 1)]), []);
-        assert!(grants.may_replace(&key));
-        assert_eq!(grants.update(vec![needs("a", 0), needs("b", 0), needs("c", 1), needs("c", 1)]), []);
-        assert!(grants.include(&key) && !grants.may_replace(&key));
-        assert_eq!(grants.update(vec![needs("c", 0)]), std::slice::from_ref(&key));
-        assert!(!grants.include(&key));
+        let mut grants = Grants::default();
+        assert_eq!(grants.update(vec![needs("a", &[&read, &read, &replace]), needs("b", &[&read])]), []);
+        let withdrawn =
+            grants.update(vec![needs("a", &[]), needs("b", &[]), needs("c", &[&read]), needs("c", &[&read])]);
+        assert_eq!(withdrawn, [replace]);
+        assert!(grants.include(&read));
+        assert_eq!(grants.update(vec![needs("c", &[])]), std::slice::from_ref(&read));
+        assert!(!grants.include(&read));
     }
 }

@@ -1,8 +1,9 @@
 //! Builds the watch stream's messages from the store's rows.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use porthole_config::policy::Evaluator;
 use porthole_config::{EnvName, Name, SandboxId, ScopedName};
 use porthole_runtime::authority::DerivedKey;
 use porthole_wire::images::ImageId;
@@ -13,10 +14,10 @@ use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostCh
 use ssh_key::PrivateKey;
 use ssh_key::private::Ed25519Keypair;
 
-use super::grants::SecretUse;
-use crate::error::Result;
+use super::grants::Grant;
+use crate::error::{Error, Result};
 use crate::random;
-use crate::store::{ActiveMigration, PluginRow, PreviewDependency, Purpose, SandboxRow, Tx};
+use crate::store::{ActiveMigration, PreviewDependency, Purpose, SandboxRow, Tx};
 
 pub(crate) fn cleanup((id, archived): (SandboxId, Option<MigrationId>)) -> HostChange {
     match archived {
@@ -35,27 +36,44 @@ pub(crate) fn interception_root(tx: &Tx<'_>) -> Result<HostChange> {
     )))
 }
 
-/// The stored secrets that a sandbox's injections use.
-pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>> {
-    let policy = tx.evaluator_of(row)?.policy;
-    let named = policy
-        .iter()
-        .flat_map(|policy| policy.injections())
-        .flat_map(|injection| injection.secrets.iter().map(|name| (name, injection.may_replace(name))));
-    Ok(named.map(|(name, is_writable)| (row.bound_secret(name), is_writable)).collect())
+/// What a sandbox's gateway needs. A policy that cannot be read is left out, and its sandboxes then reach nothing.
+pub(crate) fn grants_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<Grant>> {
+    let (Evaluator { policy, ceiling, .. }, mut grants) = (tx.evaluator_of(row)?, Vec::new());
+    for injection in policy.iter().flat_map(|policy| policy.injections()) {
+        for name in &injection.secrets {
+            grants.push(Grant::Secret(row.bound_secret(name)));
+            grants.extend(injection.may_replace(name).then(|| Grant::Rotation(row.bound_secret(name))));
+        }
+        grants.extend(injection.setup.iter().map(|setup| Grant::Plugin(row.name.sibling(&setup.plugin))));
+    }
+    grants.extend(
+        policy.and(row.policy_name()).into_iter().chain(ceiling.and(tx.ceiling()?)).map(Grant::Policy),
+    );
+    Ok(grants)
 }
 
-/// The messages for these policies, after the messages for the plugins that the policies use.
-pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayChange>> {
-    let (mut changes, mut plugins) = (Vec::new(), HashSet::new());
-    for name in names {
-        let policy = tx.compiled_policy(name)?;
-        plugins.extend(
-            policy.injections().filter_map(|injection| Some(name.sibling(&injection.setup.as_ref()?.plugin))),
-        );
-        changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
+/// The message that gives a gateway what it has been granted, if that takes a message.
+pub(super) fn provide(tx: &Tx<'_>, grant: &Grant) -> Result<Option<GatewayChange>> {
+    Ok(match grant {
+        Grant::Secret(name) => Some(GatewayChange::Plugins(secret(tx, name)?)),
+        Grant::Plugin(name) => Some(GatewayChange::Plugins(plugin(tx, name, true)?)),
+        Grant::Policy(name) => Some(GatewayChange::Policy {
+            name: name.clone(),
+            sources: tx.compiled_policy(name)?.sources().clone(),
+        }),
+        Grant::Rotation(_) => None,
+    })
+}
+
+pub(super) fn withdraw(grant: Grant) -> Option<GatewayChange> {
+    match grant {
+        Grant::Secret(name) => Some(GatewayChange::Plugins(PluginChange::SecretDeleted(name))),
+        Grant::Plugin(name) => {
+            Some(GatewayChange::Plugins(PluginChange::Plugin { name, versions: Vec::new() }))
+        }
+        Grant::Policy(name) => Some(GatewayChange::PolicyDeleted(name)),
+        Grant::Rotation(_) => None,
     }
-    plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Plugins)).chain(changes).collect()
 }
 
 pub(crate) fn preview_dependency(
@@ -76,15 +94,12 @@ pub(crate) fn secret(tx: &Tx<'_>, name: &ScopedName) -> Result<PluginChange> {
 
 /// A plugin that no longer compiles is sent with no versions, so that only the requests which need it fail.
 pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<PluginChange> {
-    let versions =
-        tx.plugins(&name.tenant)?.into_iter().filter(|plugin| is_needed && plugin.name == name.name);
-    let versions = versions.map(|PluginRow { digest, .. }| {
-        Ok((digest.clone(), tx.compiler.code(&digest, || tx.wasm(&digest))?))
-    });
-    let versions = versions
-        .collect::<Result<_>>()
-        .inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot compile a plugin"));
-    Ok(PluginChange::Plugin { name: name.clone(), versions: versions.unwrap_or_default() })
+    let versions = match is_needed.then(|| tx.compiled_plugin(name)).transpose() {
+        Err(error @ Error::Unavailable(_)) => return Err(error),
+        compiled => compiled
+            .inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot compile a plugin")),
+    };
+    Ok(PluginChange::Plugin { name: name.clone(), versions: versions.ok().flatten().unwrap_or_default() })
 }
 
 pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {

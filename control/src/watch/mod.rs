@@ -17,6 +17,7 @@ mod tests;
 pub(crate) use self::change_set::ChangeSet;
 pub(crate) use self::encoding::{EncodedChange, encode};
 pub(crate) use self::gateway_resolver::Resolver;
+pub(crate) use self::grants::Grant;
 pub(crate) use self::recent_requests::RecentRequests;
 pub(crate) use self::stream::{PendingAck, WatchStream};
 pub(crate) use self::watchers::{Watcher, Watchers, unconfirmed};

@@ -1,10 +1,10 @@
 //! The snapshot with which each role's watch stream begins.
 
-use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_config::{Name, SandboxId};
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 
 use super::change_set::MachineChanges;
-use super::grants::SecretGrants;
+use super::grants::Grants;
 use super::messages;
 use crate::error::Result;
 use crate::store::{Purpose, Tx};
@@ -34,21 +34,16 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>, known: Option<&[SandboxId]>) -> Result<
     Ok(snapshot)
 }
 
-pub(crate) fn gateway_snapshot(tx: &Tx<'_>, host: &Name) -> Result<(Vec<GatewayChange>, SecretGrants)> {
+pub(crate) fn gateway_snapshot(tx: &Tx<'_>, host: &Name) -> Result<(Vec<GatewayChange>, Grants)> {
     let root = GatewayChange::Authority(tx.authority(Purpose::Interception)?.into());
     let mut snapshot = vec![root, GatewayChange::Ceiling(tx.ceiling()?)];
     snapshot.extend(tx.pending_cleanups(host)?.into_iter().map(|(id, _)| GatewayChange::SandboxDeleted(id)));
     let taken = tx.snapshots(None)?.into_iter().filter(|row| row.host == *host);
     snapshot.extend(taken.map(|row| GatewayChange::Snapshot { id: row.id, of: row.sandbox }));
-    let is_readable = |name: &ScopedName| {
-        tx.compiled_policy(name).inspect_err(|error| tracing::error!(%error, "a stored policy cannot be read; its sandboxes reach nothing")).is_ok()
-    };
-    snapshot
-        .extend(messages::policies(tx, &Vec::from_iter(tx.policies(None)?.into_iter().filter(is_readable)))?);
-    let (mut machine, mut grants) = (MachineChanges::default(), SecretGrants::default());
+    let (mut machine, mut grants) = (MachineChanges::default(), Grants::default());
     tx.loaded_sandboxes_on(host)?.iter().try_for_each(|row| machine.add_sandbox(tx, row))?;
-    snapshot.extend(machine.gateway);
-    grants.update(machine.secrets_used);
+    snapshot.extend(machine.provisions.into_values().flatten().chain(machine.gateway));
+    grants.update(machine.needs);
     Ok((snapshot, grants))
 }
 

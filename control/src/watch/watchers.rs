@@ -9,13 +9,13 @@ use porthole_api::model::RoleInstance;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
-use porthole_wire::plugins::PluginChange;
-use porthole_wire::watch::{EdgeChange, GatewayChange};
+use porthole_wire::watch::EdgeChange;
 use tokio::time::timeout;
 
 use super::change_set::{ChangeSet, MachineChanges};
 use super::encoding::{Change, EncodedChange, encode};
-use super::grants::SecretGrants;
+use super::grants::{Grant, Grants};
+use super::messages;
 use super::stream::{PendingAck, WatchStream};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ pub(crate) struct Watchers {
     streams: Mutex<BTreeMap<Role, BTreeMap<Name, Arc<WatchStream>>>>,
     /// For the controls on this machine that a reload has replaced, and that still serve API calls.
     pub(crate) draining_controls: Arc<WatchStream>,
-    grants: Mutex<HashMap<Name, SecretGrants>>,
+    grants: Mutex<HashMap<Name, Grants>>,
 }
 
 impl Watchers {
@@ -115,27 +115,33 @@ impl Watchers {
     }
 
     pub(crate) fn publish(&self, changes: ChangeSet) -> Vec<PendingAck> {
-        let ChangeSet { edge, requested_route, gateway, secrets, mut hosts, .. } = changes;
+        let ChangeSet { edge, requested_route, gateway, granted, policies, mut hosts, .. } = changes;
         let mut pending = if edge.is_empty() { Vec::new() } else { self.broadcast(&edge) };
         if let Some((machine, route)) = requested_route {
             self.send(&machine, &[EdgeChange::RequestedRoute(route)]);
         }
-        if !gateway.is_empty() || !secrets.is_empty() {
+        if !gateway.is_empty() || !granted.is_empty() {
             self.with_role(Role::Gateway)
                 .into_iter()
                 .for_each(|(machine, _)| _ = hosts.entry(machine).or_default());
         }
         let for_all_gateways = encode(&gateway);
-        for (machine, MachineChanges { gateway, host, secrets_used, .. }) in hosts {
+        let granted = Vec::from_iter(granted.into_iter().map(|(grant, change)| (grant, change.encode())));
+        let withdraw = |grant| messages::withdraw(grant).as_ref().map(Change::encode);
+        for (machine, MachineChanges { gateway, host, needs, mut provisions }) in hosts {
             let mut grants = self.grants.lock();
             let grants = grants.entry(machine.clone()).or_default();
-            let withdrawn = grants.update(secrets_used);
-            let grant_or_withdraw = |(name, change): &(ScopedName, GatewayChange)| {
-                if grants.include(name) { change.encode() } else { withdraw(name) }
+            let has_changed = |grant: &Grant| matches!(grant, Grant::Policy(name) if policies.contains(name));
+            provisions.retain(|grant, _| !grants.include(grant) || has_changed(grant));
+            let withdrawn = grants.update(needs);
+            // A gateway without the grant must confirm too, since it may have missed the withdrawal.
+            let provide_or_withdraw = |(grant, change): &(Grant, EncodedChange)| {
+                if grants.include(grant) { Some(change.clone()) } else { withdraw(grant.clone()) }
             };
             let mut for_gateway = for_all_gateways.clone();
-            for_gateway.extend(secrets.iter().map(grant_or_withdraw).chain(encode(&gateway)));
-            for_gateway.extend(withdrawn.iter().map(withdraw));
+            for_gateway.extend(granted.iter().filter_map(provide_or_withdraw));
+            for_gateway.extend(provisions.values().flatten().chain(&gateway).map(Change::encode));
+            for_gateway.extend(withdrawn.into_iter().filter_map(withdraw));
             for (role, changes) in [(Role::Gateway, for_gateway), (Role::Host, encode(&host))] {
                 let stream = self.of(&machine, role).filter(|_| !changes.is_empty());
                 pending.extend(stream.map(|stream| stream.publish(changes)));
@@ -145,11 +151,11 @@ impl Watchers {
     }
 
     pub(crate) fn may_replace(&self, machine: &Name, secret: &ScopedName) -> bool {
-        self.grants.lock().get(machine).is_some_and(|grants| grants.may_replace(secret))
+        self.grants.lock().get(machine).is_some_and(|grants| grants.include(&Grant::Rotation(secret.clone())))
     }
 
-    /// Replaces a gateway's grants with those of its new snapshot.
-    pub(crate) fn set_grants(&self, machine: Name, grants: SecretGrants) {
+    /// Replaces a gateway's grants with those of its new stream.
+    pub(crate) fn set_grants(&self, machine: Name, grants: Grants) {
         self.grants.lock().insert(machine, grants);
     }
 }
@@ -164,8 +170,4 @@ pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -
     missing.sort();
     missing.dedup();
     missing
-}
-
-fn withdraw(secret: &ScopedName) -> EncodedChange {
-    GatewayChange::Plugins(PluginChange::SecretDeleted(secret.clone())).encode()
 }

@@ -20,11 +20,9 @@ use porthole_config::approval::Grant;
 pub enum GatewayChange {
     /// The CA with which the gateway issues certificates for the connections that it inspects.
     Authority(AuthorityPem),
-    /// Adds or replaces a policy, given as source text.
-    Policy {
-        name: ScopedName,
-        sources: Sources,
-    },
+    /// Adds or replaces a policy that this gateway is granted, given as source text.
+    Policy { name: ScopedName, sources: Sources },
+    /// The gateway is no longer granted the policy.
     PolicyDeleted(ScopedName),
     /// Names the policy that is the ceiling, or removes the ceiling.
     Ceiling(Option<ScopedName>),
@@ -35,10 +33,7 @@ pub enum GatewayChange {
     Egress(Egress),
     /// A snapshot of the sandbox `of` exists. The snapshot keeps the sandbox's synthetic addresses, because the guest's
     /// saved memory may hold them.
-    Snapshot {
-        id: SnapshotId,
-        of: SandboxId,
-    },
+    Snapshot { id: SnapshotId, of: SandboxId },
     /// A sandbox or a snapshot has been deleted.
     SandboxDeleted(SandboxId),
     /// The sandbox has become cold, and the gateway should drop it from memory.
@@ -46,26 +41,16 @@ pub enum GatewayChange {
     Evicted(SandboxId),
     /// Asks for the next `LogBatch`. `stored` gives the last stored batch of each gateway process, as (source, id).
     #[serde(rename = "Collect")]
-    CollectLogs {
-        stored: Vec<(u32, u32)>,
-    },
+    CollectLogs { stored: Vec<(u32, u32)> },
     /// Since version 2. Answers `Report::LockSecret`: the lock is granted unless `refusal` gives a reason.
-    SecretLock {
-        tag: u64,
-        name: ScopedName,
-        refusal: Option<String>,
-    },
+    SecretLock { tag: u64, name: ScopedName, refusal: Option<String> },
     /// Since version 2. Acknowledges a `Report::Rotated`, which the gateway then stops repeating.
     RotationReceived(StoredSecret),
     /// Asks for the [`GatewayState`] of a sandbox that is migrating away.
     #[serde(rename = "Pack")]
     ExportGatewayState(SandboxId),
     /// Asks which addresses a guest's connection to this host and port could reach. The answer is `Report::Resolved`.
-    Resolve {
-        tag: u64,
-        host: Host,
-        port: Port,
-    },
+    Resolve { tag: u64, host: Host, port: Port },
     /// Since version 2.
     Approval(ApprovalCommand),
     /// Since version 2. What gateways have spent of the budgets of this gateway's sandboxes.

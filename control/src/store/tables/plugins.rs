@@ -9,6 +9,7 @@ use porthole_config::{Digest, Name, ScopedName};
 use porthole_plugin_host::{SHIPPED, digest_of};
 
 use crate::error::{Error, Result};
+use crate::store::cache::PluginVersions;
 use crate::store::rows::{PreviewDependency, SandboxRow};
 use crate::store::transaction::Tx;
 
@@ -37,6 +38,7 @@ impl PreviewDependency {
 impl Tx<'_> {
     /// Makes this version the current version, and deletes the versions that no policy or preview pins.
     pub(crate) fn put_plugin(&self, name: &ScopedName, digest: &Digest, wasm: &[u8]) -> Result<()> {
+        self.invalidate_plugin(name);
         let sql =
             "INSERT INTO plugins (id, tenant, name, digest, added_at, wasm) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                    ON CONFLICT (tenant, name, digest) DO UPDATE SET id = ?1, added_at = ?5";
@@ -53,6 +55,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn delete_plugin(&self, name: &ScopedName) -> Result<()> {
+        self.invalidate_plugin(name);
         let is_shipped = porthole_plugin_host::shipped(name.name.as_str()).is_some();
         let existed = self.write_changed("DELETE FROM plugins WHERE tenant = ? AND name = ?", name)?;
         match self.plugin_uses(name)?.into_iter().find(|(_, digest)| !is_shipped || digest.is_some()) {
@@ -82,6 +85,26 @@ impl Tx<'_> {
             .chunk_by_mut(|one, other| one.name == other.name)
             .for_each(|versions| versions[0].current = true);
         Ok(plugins)
+    }
+
+    /// Empty if there is no such plugin.
+    pub(crate) fn compiled_plugin(&self, name: &ScopedName) -> Result<PluginVersions> {
+        if let Some(versions) = self.cache.borrow().plugins.get(name) {
+            return Ok(versions.clone());
+        }
+        let versions = self.plugins(&name.tenant)?.into_iter().filter(|plugin| plugin.name == name.name);
+        let compile = |PluginRow { digest, .. }| {
+            Ok((digest.clone(), self.compiler.code(&digest, || self.wasm(&digest))?))
+        };
+        let versions = versions.map(compile).collect::<Result<PluginVersions>>()?;
+        self.cache.borrow_mut().plugins.insert(name.clone(), versions.clone());
+        Ok(versions)
+    }
+
+    fn invalidate_plugin(&self, name: &ScopedName) {
+        let mut cache = self.cache.borrow_mut();
+        cache.plugins.remove(name);
+        cache.has_uncommitted_changes = true;
     }
 
     /// The version that `setup` selects: the pinned digest, or else the current version.

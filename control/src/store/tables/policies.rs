@@ -145,7 +145,10 @@ impl Tx<'_> {
             Ok((policy, ceiling)) => {
                 Ok(Evaluator { policy, ceiling, is_quarantined, ..Evaluator::default() })
             }
-            Err(Error::Invalid(_)) => Ok(Evaluator::default()),
+            Err(Error::Invalid(error)) => {
+                tracing::error!(%error, "a stored policy cannot be read; its sandboxes reach nothing");
+                Ok(Evaluator::default())
+            }
             Err(error) => Err(error),
         }
     }

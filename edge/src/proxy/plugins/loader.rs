@@ -37,9 +37,14 @@ impl Loader {
         Some((digest.clone(), plugin.clone()?))
     }
 
-    pub(super) fn load(&self, name: ScopedName, versions: Vec<(Digest, Compiled)>, control: &Sender<Report>) {
+    pub(super) fn load(
+        &self,
+        name: ScopedName,
+        versions: Vec<(Digest, Arc<Compiled>)>,
+        control: &Sender<Report>,
+    ) {
         let compiling = self.compiling.lock();
-        let load = |(digest, code): (Digest, Compiled)| {
+        let load = |(digest, code): (Digest, Arc<Compiled>)| {
             let known = self.get(&name, Some(&digest)).map(|(_, plugin)| Ok(plugin));
             let loaded = known.unwrap_or_else(|| tokio::task::block_in_place(|| Runtime::get()?.load(&code)));
             if let Err(error) = &loaded {
