@@ -4,10 +4,11 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use porthole_config::Name;
+use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::settings::{Cluster, MachineRole, Settings};
+use porthole_config::{Digest, Name};
 use porthole_runtime::tcp::{ClientPermit, ConnectionCounts};
 use porthole_runtime::{StateDir, write_atomically};
 use porthole_wire::cluster::{ClusterMembers, Member, MembershipUpdate, RoleIdentity};
@@ -36,6 +37,8 @@ struct View {
     stored: MembershipUpdate,
     /// Set when control has been silent for `max_silence`, since the member list may then include removed machines.
     is_stale: bool,
+    /// Of `stored.members`.
+    members_digest: OnceLock<Option<Digest>>,
 }
 
 /// A role on another machine, as its certificate identifies it.
@@ -80,7 +83,7 @@ impl Membership {
                 "this machine has not joined a cluster in this role; run `porthole join` first",
             ));
         }
-        let view = watch::Sender::new(View { stored, is_stale: false });
+        let view = watch::Sender::new(View { stored, ..View::default() });
         let unauthenticated = (ConnectionCounts::default(), Arc::new(Semaphore::new(MAX_UNAUTHENTICATED)));
         let path = state.of(role).join(FILE);
         Ok(Some(Arc::new(Self { settings: cluster, role, path, view, unauthenticated })))
@@ -113,7 +116,10 @@ impl Membership {
 
     /// Applies an update from control and stores it. The update takes effect even if storing it fails.
     pub fn adopt(&self, MembershipUpdate { identity, members }: MembershipUpdate) -> io::Result<()> {
-        self.view.send_modify(|View { stored, is_stale }| {
+        self.view.send_modify(|View { stored, is_stale, members_digest }| {
+            if members.is_some() {
+                members_digest.take();
+            }
             stored.identity = identity.or(stored.identity.take());
             stored.members = members.or(stored.members.take());
             *is_stale = false;
@@ -133,6 +139,12 @@ impl Membership {
 
     pub fn members(&self) -> ClusterMembers {
         self.view.borrow().stored.members.clone().unwrap_or_default()
+    }
+
+    pub fn members_digest(&self) -> Option<Digest> {
+        let View { stored, members_digest, .. } = &*self.view.borrow();
+        let json = || serde_json::to_vec(stored.members.as_ref()?).ok();
+        members_digest.get_or_init(|| Some(Digest::from_sha256(digest(&SHA256, &json()?).as_ref()))).clone()
     }
 
     /// This machine's name.

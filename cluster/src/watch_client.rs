@@ -8,7 +8,7 @@ use std::time::Duration;
 use porthole_config::SandboxId;
 use porthole_runtime::channel::{Receiver, Sender};
 use porthole_runtime::{channel, drain, metrics, predecessors};
-use porthole_wire::watch::{Hello, OutstandingItem, Report, Update};
+use porthole_wire::watch::{Hello, OutstandingItem, Position, Report, Update};
 use porthole_wire::{Role, Version};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -81,7 +81,8 @@ pub trait Follower {
 /// Runs the watch stream for ever, across restarts of control and changes of leader. Calls `ready` once the first
 /// snapshot has been applied.
 pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, ready: impl FnOnce()) -> ! {
-    let mut client = WatchClient { follower, membership, ready: Some(ready), trusted_until: None };
+    let mut client =
+        WatchClient { follower, membership, ready: Some(ready), trusted_until: None, position: None };
     let (mut is_local, mut has_warned) = (true, false);
     while !membership.is_some_and(Membership::is_removed) {
         let Some(stream) = until_deadline(client.trusted_until, connect(membership, is_local)).await else {
@@ -121,11 +122,13 @@ struct WatchClient<'a, F, R> {
     /// When the role's state becomes stale unless control sends an update. `None` if `max_silence` sets no limit, or
     /// the state is already stale.
     trusted_until: Option<Instant>,
+    /// From where the next stream can resume.
+    position: Option<Position>,
 }
 
 impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
     async fn run_stream(&mut self, (reports, mut updates): Stream<F::Change>) {
-        if let Some(Membership { settings, role, .. }) = self.membership {
+        if let Some(membership @ Membership { settings, role, .. }) = self.membership {
             let address = match role {
                 Role::Control => settings.control(),
                 Role::Tunnel => settings.tunnel(),
@@ -133,7 +136,11 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
             };
             // A draining process advertises no address, because its settings predate the reload.
             let address = address.filter(|_| !drain::is_draining());
-            let hello = Hello { pid: std::process::id(), address, known: self.follower.known() };
+            // A snapshot is another chance to apply what the role could not.
+            let lacks_any = self.follower.outstanding().0.borrow().iter().any(OutstandingItem::is_unapplied);
+            let (position, members) = (self.position.filter(|_| !lacks_any), membership.members_digest());
+            let hello =
+                Hello { pid: std::process::id(), address, known: self.follower.known(), position, members };
             let _ = reports.send(Report::Hello(hello)).await;
         }
         if F::SERVES_WHILE_DRAINING && drain::is_draining() {
@@ -184,12 +191,14 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
                     return None;
                 }
             }
-            let revision = update.revision;
+            let (revision, before) = (update.revision, self.position.take());
+            let position = update.position.or(before.filter(|_| !update.is_snapshot));
             if let Err(error) = self.follower.apply(update, reports).await {
                 tracing::error!(error, "cannot apply a change from control");
                 sleep(Duration::from_secs(1)).await;
                 return None;
             }
+            self.position = position;
             if is_v2 && outstanding.has_changed().ok()? {
                 reports.send(outstanding_report(&mut outstanding)).await.ok()?;
             }
@@ -205,7 +214,7 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
         tracing::warn!(
             "control has been silent for [cluster] max_silence; refusing everything until it is back"
         );
-        self.trusted_until = None;
+        (self.trusted_until, self.position) = (None, None);
         self.membership.iter().for_each(|membership| membership.mark_stale());
         self.follower.mark_stale();
     }

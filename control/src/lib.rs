@@ -206,6 +206,9 @@ impl Control {
         let state = &self.installation.state;
         store.transact(|tx| provisioning::create_missing_keys(tx, state, membership.is_some()))?;
         let machine = store.transact(|tx| registration::register_self(tx, membership.as_deref(), state))?;
+        if membership.is_some() {
+            store.transact(|tx| tx.keep_positions_of(watch::snapshots::this_build()))?;
+        }
         let machines = store.transact(|tx| deletion::delete_half_created(tx).and_then(|()| tx.machines()))?;
         Leader::new(store, machine, machines, Arc::clone(&self.installation), membership)
     }

@@ -60,7 +60,11 @@ impl<C: DeserializeOwned> MockRole<C> {
         let (control, role) = tokio::io::duplex(4096);
         let (sender, reports) = channel::over(control, version, MAX_FROM_LISTENER).unwrap();
         let (reporter, updates) = channel::over(role, version, MAX_FROM_LISTENER).unwrap();
-        Self { id: stream.subscribe(pid, sender, snapshot, None), updates, _reports: (reporter, reports) }
+        Self {
+            id: stream.subscribe(pid, sender, Update { is_snapshot: true, ..Update::of(snapshot) }),
+            updates,
+            _reports: (reporter, reports),
+        }
     }
 
     /// A process of the newest version that has read and acknowledged an empty snapshot.

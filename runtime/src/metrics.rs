@@ -51,8 +51,13 @@ pub static PLUGINS: Metric = Metric::histogram(
     ("outcome", &["done", "failed"]),
 );
 pub static API: Metric = Metric::histogram("porthole_api_seconds", "API calls, by duration.", STATUS);
+pub static WATCH_STARTS: Metric = Metric::counter(
+    "porthole_watch_starts_total",
+    "Watch streams of a cluster's edges, gateways and hosts, by how they began.",
+    ("from", &["snapshot", "position"]),
+);
 
-static ALL: [&Metric; 9] = [
+static ALL: [&Metric; 10] = [
     &PREVIEWS,
     &PREVIEW_REFUSALS,
     &PREVIEW_BYTES,
@@ -62,6 +67,7 @@ static ALL: [&Metric; 9] = [
     &EGRESS_BYTES,
     &PLUGINS,
     &API,
+    &WATCH_STARTS,
 ];
 
 /// The upper bounds of a histogram's buckets, in microseconds. The last bucket is `+Inf`.

@@ -267,8 +267,8 @@ impl Follower for Registry {
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         // Report the load again at each heartbeat: control adds each sandbox that it places to its own copy
         // of the load, and the placement may have failed.
-        self.load.take_if(|_| update.is_snapshot || update.changes.is_empty());
-        if update.is_snapshot {
+        self.load.take_if(|_| update.is_first() || update.changes.is_empty());
+        if update.is_first() {
             self.loader.set_control(Some(reports));
             let current = self.all().into_iter().flat_map(current_reports);
             self.host.notifier.control_connected(reports, current).await?;

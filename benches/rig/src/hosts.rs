@@ -148,7 +148,7 @@ impl Follower for Host {
 
     async fn apply(&mut self, update: Update<HostChange>, reports: &Sender<Report>) -> Outcome {
         let HostState { sandboxes, control } = &mut *self.0.lock().await;
-        let before = sandboxes.len();
+        let (before, is_first) = (sandboxes.len(), update.is_first());
         *control = Some(reports.clone());
         for change in update.changes {
             match change {
@@ -160,7 +160,7 @@ impl Follower for Host {
                 _ => {}
             }
         }
-        if update.is_snapshot || sandboxes.len() != before {
+        if is_first || sandboxes.len() != before {
             let load = Load { memory: MEMORY, sandboxes: sandboxes.len() as u64, ..Load::default() };
             reports.send(Report::Load(load)).await?;
         }

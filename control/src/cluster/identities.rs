@@ -27,14 +27,8 @@ pub(crate) fn issue(
     Ok(identity.map_err(anyhow::Error::new)?)
 }
 
-/// The current members, with a new identity for the watcher.
-pub(crate) fn membership_update(
-    tx: &Tx<'_>,
-    membership: &Membership,
-    watcher: &Watcher,
-) -> Result<MembershipUpdate> {
-    let identity = issue(tx, membership, &tx.machine(&watcher.machine)?.member.id, watcher.role)?;
-    Ok(MembershipUpdate { identity: Some(identity), members: Some(membership.members()) })
+pub(crate) fn issue_to(tx: &Tx<'_>, membership: &Membership, watcher: &Watcher) -> Result<RoleIdentity> {
+    issue(tx, membership, &tx.machine(&watcher.machine)?.member.id, watcher.role)
 }
 
 /// Renews a role's identity after a third of its lifetime, so that a machine can be down for the other two thirds.
@@ -51,7 +45,8 @@ pub(crate) async fn keep_renewing(
         let (watcher, membership, watchers) =
             (watcher.clone(), Arc::clone(membership), Arc::clone(queue.watchers()));
         let renewed = queue.with_store(move |store| {
-            let update = store.transact(|tx| membership_update(tx, &membership, &watcher))?;
+            let identity = store.transact(|tx| issue_to(tx, &membership, &watcher))?;
+            let update = MembershipUpdate { identity: Some(identity), members: None };
             match watchers.of(&watcher.machine, watcher.role) {
                 Some(stream) => _ = stream.announce(update),
                 None if watcher.machine == watchers.own_machine => membership.adopt(update)?,

@@ -60,7 +60,7 @@ async fn serve_connection(stream: TcpStream, leader: Arc<Leader>, api: Server) -
 /// Tells a machine that was removed while it was disconnected, by sending it an empty list of members.
 async fn notify_removed((updates, mut reports): Channel) {
     let membership_update = Some(MembershipUpdate { identity: None, members: Some([].into()) });
-    let update = Update { revision: 0, is_snapshot: false, changes: Vec::new(), membership_update };
+    let update = Update { membership_update, ..Update::of(Vec::new()) };
     let _ = updates.send(update).await;
     let _ = timeout(TIMEOUT, async { while reports.receive().await.is_some() {} }).await;
 }

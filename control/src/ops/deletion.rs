@@ -71,14 +71,15 @@ pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<A
 }
 
 /// Deletes what the previous leader left half created. No client has been told that these exist. The changes are not
-/// published, because this runs before any role gets its snapshot.
+/// published, because this runs before any role connects.
 pub(crate) fn delete_half_created(tx: &Tx<'_>) -> Result<()> {
     let discarded = &mut ChangeSet::default();
     for row in tx.half_created_sandboxes()? {
         delete_sandbox_row(tx, discarded, &row, row.host.clone(), Cause::Crash)?;
     }
     let mut unnamed = tx.snapshots(None)?.into_iter().filter(|row| row.name.is_none());
-    unnamed.try_for_each(|row| delete_snapshot_row(tx, discarded, &row))
+    unnamed.try_for_each(|row| delete_snapshot_row(tx, discarded, &row))?;
+    discarded.advance_positions(tx)
 }
 
 fn delete_sandbox_row(

@@ -2,5 +2,6 @@
 
 mod reports;
 mod session;
+mod subscription;
 
 pub(crate) use self::session::{Channel, serve, serve_local};

@@ -1,4 +1,4 @@
-//! One role's connection to the leader: sends the snapshot, then reads the role's reports until it disconnects.
+//! One role's connection to the leader: subscribes the role, then reads the role's reports until it disconnects.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,18 +6,17 @@ use std::time::Duration;
 use porthole_runtime::channel::{Caller, Receiver, Sender};
 use porthole_runtime::metrics;
 use porthole_wire::Role;
-use porthole_wire::watch::{Hello, Report, StandbyChange, Update};
+use porthole_wire::watch::{Hello, Report, Update};
 use tokio::time::{sleep, timeout};
 
-use super::reports;
+use super::{reports, subscription};
 use crate::cluster::{identities, registration};
-use crate::credentials::provisioning;
 use crate::error::{Error, Result};
 use crate::held_requests::Reported;
 use crate::leader::Leader;
 use crate::status_recorder::Receipt;
-use crate::store::{StatusReport, Store};
-use crate::watch::{EncodedChange, WatchStream, Watcher, encode, snapshots};
+use crate::store::StatusReport;
+use crate::watch::{EncodedChange, WatchStream, Watcher};
 
 const OUTAGE_POLL_INTERVAL: Duration = Duration::from_millis(500);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,7 +38,7 @@ pub(crate) async fn serve(watcher: Watcher, pid: u32, channel: Channel, leader: 
     let Some(stream) = draining.or_else(|| watchers.of(&machine, role)) else { return };
     let ended = run_session(watcher, pid, channel, stream, leader).await;
     if let (Err(error), false) = (ended, leader.queue.closed.is_cancelled()) {
-        tracing::error!(%machine, %role, %error, "cannot give a role its snapshot");
+        tracing::error!(%machine, %role, %error, "cannot begin a role's watch stream");
     }
     leader.hosts.cleanups.send_replace(());
 }
@@ -65,18 +64,8 @@ async fn run_session(
             sleep(OUTAGE_POLL_INTERVAL).await;
         }
     }
-    let subscribe = {
-        let (watcher, stream, leader) = (watcher.clone(), Arc::clone(&stream), Arc::clone(leader));
-        move |store: &mut Store| {
-            let membership = leader.membership.as_deref();
-            let update = membership.map(|membership| {
-                store.transact(|tx| identities::membership_update(tx, membership, &watcher))
-            });
-            let update = update.transpose()?;
-            Ok(stream.subscribe(hello.pid, updates, snapshot(&leader, store, &watcher, &hello)?, update))
-        }
-    };
-    let subscription = leader.queue.with_store(subscribe).await?;
+    let subscription =
+        subscription::subscribe(leader, watcher.clone(), hello, updates, Arc::clone(&stream)).await?;
     tokio::select! {
         () = read_reports(&watcher, reports, &stream, subscription, leader) => {}
         never = identities::keep_renewing(&leader.queue, leader.membership.as_ref(), &watcher) => never,
@@ -84,33 +73,6 @@ async fn run_session(
     }
     stream.unsubscribe(subscription);
     Ok(())
-}
-
-fn snapshot(
-    leader: &Leader,
-    store: &mut Store,
-    Watcher { machine, role }: &Watcher,
-    hello: &Hello,
-) -> Result<Vec<EncodedChange>> {
-    Ok(match role {
-        Role::Control => {
-            let valid = StandbyChange::ValidApiKeys(store.transact(|tx| tx.api_key_fingerprints())?);
-            let keys = (*machine != leader.queue.watchers().own_machine)
-                .then(|| provisioning::standby_keys(&leader.installation, store))
-                .transpose()?;
-            encode(&Vec::from_iter(keys.into_iter().chain([valid])))
-        }
-        Role::Edge => encode(&store.transact(|tx| {
-            snapshots::edge_snapshot(tx, leader.membership.is_some().then_some(&hello.known))
-        })?),
-        Role::Gateway => {
-            let (snapshot, grants) = store.transact(|tx| snapshots::gateway_snapshot(tx, machine))?;
-            leader.queue.watchers().set_grants(machine.clone(), grants);
-            encode(&snapshot)
-        }
-        Role::Host => encode(&store.transact(|tx| snapshots::host_snapshot(tx, machine))?),
-        Role::Tunnel => Vec::new(),
-    })
 }
 
 /// Handles reports in order, so that by an acknowledgement every earlier report has been handled. Only consecutive

@@ -59,6 +59,10 @@ impl SharedCache {
         Arc::clone(&self.master_key.lock())
     }
 
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::SeqCst)
+    }
+
     /// The outer `None` means that the keys are unknown. An expired key is not found.
     pub(crate) fn api_key(&self, digest: &KeyDigest) -> Option<Option<KnownKey>> {
         Some(self.api_keys.read().as_ref()?.get(digest).filter(|key| !key.row.has_expired()).cloned())

@@ -34,6 +34,7 @@ pub(crate) use self::tables::images::ImageRow;
 pub(crate) use self::tables::machines::{Invitation, MachineRow};
 pub(crate) use self::tables::plugins::PluginRow;
 pub(crate) use self::tables::policies::RevisionRow;
+pub(crate) use self::tables::positions::new_position;
 pub(crate) use self::tables::search::Search;
 pub(crate) use self::tables::secrets::SecretRow;
 pub(crate) use self::tables::snapshots::SnapshotRow;

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::cache::{ReadCache, SharedCache};
 use super::files::DATABASE;
@@ -51,7 +50,7 @@ impl Readers {
         let (shared, compiler) = (Arc::clone(&self.shared), Arc::clone(&self.compiler));
         let read = self.pool.run(move |Reader { database, cache, generation }| {
             // Before the transaction begins, so that an old row is never cached under a new generation.
-            let current = shared.generation.load(Ordering::SeqCst);
+            let current = shared.generation();
             if std::mem::replace(generation, current) != current {
                 cache.take();
             }

@@ -4,14 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_wire::Role;
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
-use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Route};
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Position, Route};
 
 use super::grants::{Grant, SandboxGrants};
 use super::messages;
 use crate::error::Result;
-use crate::store::{MachineRow, PreviewDependency, SandboxRow, Tx};
+use crate::store::{MachineRow, PreviewDependency, SandboxRow, Tx, new_position};
 
 #[derive(Default)]
 pub(crate) struct ChangeSet {
@@ -34,6 +35,8 @@ pub(crate) struct ChangeSet {
     pub(crate) api_keys: Option<BTreeSet<String>>,
     /// Sandboxes that have left their hosts, as they were before. Their gateways may still send log entries for them.
     pub(crate) departed: Vec<SandboxRow>,
+    /// The new position of each stream that gets any of these changes.
+    pub(super) position: Option<Position>,
 }
 
 impl ChangeSet {
@@ -134,6 +137,22 @@ impl ChangeSet {
             self.edge.push(messages::preview_dependency(tx, dependency, is_needed)?);
         }
         Ok(())
+    }
+
+    /// Call once the set is complete, in its transaction. A role that misses the set then cannot resume.
+    pub(crate) fn advance_positions(&mut self, tx: &Tx<'_>) -> Result<()> {
+        let position = *self.position.insert(new_position());
+        if !self.edge.is_empty() {
+            tx.advance_role(Role::Edge, position)?;
+        }
+        if !self.gateway.is_empty() || !self.granted.is_empty() {
+            tx.advance_role(Role::Gateway, position)?;
+        }
+        self.hosts.iter().try_for_each(|(machine, MachineChanges { gateway, host, .. })| {
+            let roles =
+                [(!gateway.is_empty()).then_some(Role::Gateway), (!host.is_empty()).then_some(Role::Host)];
+            tx.advance_machine(machine, roles, position)
+        })
     }
 
     fn update_edge_if_needed(&mut self, tx: &Tx<'_>, dependency: PreviewDependency) -> Result<()> {

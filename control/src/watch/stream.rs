@@ -34,7 +34,7 @@ pub(crate) struct WatchStream {
     progress: watch::Sender<Progress>,
 }
 
-/// A subscriber's id, here and in [`Progress`], is the revision of its snapshot.
+/// A subscriber's id, here and in [`Progress`], is the revision of its first update.
 #[derive(Default)]
 struct Senders {
     revision: u64,
@@ -100,21 +100,19 @@ impl WatchStream {
         self.progress.send_modify(|progress| progress.last_current.predecessors = pids.clone().into());
     }
 
-    /// Sends the snapshot, and returns the subscriber's id.
+    /// Sends the first update, and returns the subscriber's id.
     pub(crate) fn subscribe(
         &self,
         pid: u32,
         subscriber: Sender<Update<EncodedChange>>,
-        snapshot: Vec<EncodedChange>,
-        membership_update: Option<MembershipUpdate>,
+        first: Update<EncodedChange>,
     ) -> u64 {
         let mut senders = self.senders.lock();
         senders.revision += 1;
         let revision = senders.revision;
         let process = Subscriber { pid, version: subscriber.version(), ..Subscriber::default() };
         self.progress.send_modify(|progress| _ = progress.subscribers.insert(revision, process));
-        let update = Update { revision, is_snapshot: true, changes: snapshot, membership_update };
-        if deliver(&subscriber, &update) {
+        if deliver(&subscriber, &Update { revision, ..first }) {
             senders.subscribers.insert(revision, subscriber);
         }
         revision
@@ -128,7 +126,7 @@ impl WatchStream {
         });
     }
 
-    /// Closes every connection, so that each subscriber reconnects and gets a new snapshot.
+    /// Closes every connection, so that each subscriber reconnects and catches up.
     pub(crate) fn disconnect(&self) {
         std::mem::take(&mut self.senders.lock().subscribers).values().for_each(Sender::close);
         self.progress.send_modify(|progress| progress.subscribers.clear());
@@ -140,7 +138,7 @@ impl WatchStream {
     }
 
     pub(crate) fn publish(&self, changes: Vec<EncodedChange>) -> PendingAck {
-        self.send(changes, None)
+        self.send(Update::of(changes))
     }
 
     /// Sends an empty update, which is confirmed once no process has `subject` outstanding.
@@ -149,16 +147,17 @@ impl WatchStream {
     }
 
     pub(crate) fn announce(&self, membership_update: MembershipUpdate) -> PendingAck {
-        self.send(Vec::new(), Some(membership_update))
+        self.send(Update { membership_update: Some(membership_update), ..Update::of(Vec::new()) })
     }
 
-    fn send(&self, changes: Vec<EncodedChange>, membership_update: Option<MembershipUpdate>) -> PendingAck {
+    pub(super) fn send(&self, update: Update<EncodedChange>) -> PendingAck {
         let mut senders = self.senders.lock();
         senders.revision += 1;
+        let update = Update { revision: senders.revision, ..update };
+        let changes = &update.changes;
         let version =
             changes.iter().map(|change| change.requirements.confirmed_since).max().unwrap_or_default();
         let subjects = changes.iter().filter_map(|change| change.requirements.subject.clone()).collect();
-        let update = Update { revision: senders.revision, is_snapshot: false, changes, membership_update };
         senders.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
         let (role_instance, progress) = (self.role_instance.clone(), self.progress.subscribe());
         PendingAck { role_instance, revision: update.revision, version, subjects, progress }
@@ -201,9 +200,8 @@ impl WatchStream {
 
     pub(crate) fn status(&self) -> RoleStatus {
         let progress = self.progress.borrow();
-        let has_applied_all = |process: &Subscriber| {
-            process.outstanding.iter().all(|subject| matches!(subject, OutstandingItem::Secret(_)))
-        };
+        let has_applied_all =
+            |process: &Subscriber| !process.outstanding.iter().any(OutstandingItem::is_unapplied);
         RoleStatus {
             role: self.role_instance.role,
             host: self.role_instance.host.clone(),

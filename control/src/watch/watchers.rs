@@ -9,7 +9,7 @@ use porthole_api::model::RoleInstance;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
-use porthole_wire::watch::EdgeChange;
+use porthole_wire::watch::{EdgeChange, Update};
 use tokio::time::timeout;
 
 use super::change_set::{ChangeSet, MachineChanges};
@@ -80,7 +80,7 @@ impl Watchers {
         self.all().into_iter().chain([Arc::clone(&self.draining_controls)]).collect()
     }
 
-    /// Makes every role reconnect, and so start again from a snapshot.
+    /// Makes every role reconnect, and so catch up with the store.
     pub(crate) fn disconnect_all(&self) {
         self.all_with_draining_controls().iter().for_each(|stream| stream.disconnect());
     }
@@ -115,8 +115,12 @@ impl Watchers {
     }
 
     pub(crate) fn publish(&self, changes: ChangeSet) -> Vec<PendingAck> {
-        let ChangeSet { edge, requested_route, gateway, granted, policies, mut hosts, .. } = changes;
-        let mut pending = if edge.is_empty() { Vec::new() } else { self.broadcast(&edge) };
+        let ChangeSet { edge, requested_route, gateway, granted, policies, mut hosts, position, .. } =
+            changes;
+        let send = |stream: &WatchStream, changes| stream.send(Update { position, ..Update::of(changes) });
+        let (edges, edge) =
+            (if edge.is_empty() { Vec::new() } else { self.with_role(Role::Edge) }, encode(&edge));
+        let mut pending = Vec::from_iter(edges.iter().map(|(_, stream)| send(stream, edge.clone())));
         if let Some((machine, route)) = requested_route {
             self.send(&machine, &[EdgeChange::RequestedRoute(route)]);
         }
@@ -144,7 +148,7 @@ impl Watchers {
             for_gateway.extend(withdrawn.into_iter().filter_map(withdraw));
             for (role, changes) in [(Role::Gateway, for_gateway), (Role::Host, encode(&host))] {
                 let stream = self.of(&machine, role).filter(|_| !changes.is_empty());
-                pending.extend(stream.map(|stream| stream.publish(changes)));
+                pending.extend(stream.map(|stream| send(&stream, changes)));
             }
         }
         pending

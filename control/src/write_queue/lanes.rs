@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 const MAX_WAITING: usize = 4096;
 /// A quarter of the readers.
 const READS_PER_LANE: usize = 4;
+const SUBSCRIPTIONS_IN_QUEUE: usize = 8;
 
 tokio::task_local! {
     static CURRENT: Lane;
@@ -45,11 +46,21 @@ pub(crate) struct Lane {
 pub(crate) struct Lanes {
     jobs_per_lane: usize,
     lanes: Mutex<HashMap<LaneKey, Lane>>,
+    subscriptions: Lane,
 }
 
 impl Lanes {
     pub(super) fn new(jobs_per_lane: usize) -> Self {
-        Self { jobs_per_lane, lanes: Mutex::default() }
+        Self {
+            jobs_per_lane,
+            lanes: Mutex::default(),
+            subscriptions: Lane::new(SUBSCRIPTIONS_IN_QUEUE, READS_PER_LANE),
+        }
+    }
+
+    /// For roles that connect. It refuses nothing, since the cluster's size bounds it.
+    pub(crate) fn for_subscriptions(&self) -> Lane {
+        self.subscriptions.clone()
     }
 
     /// Refuses if too much waits in the lane. Work that has been admitted is never refused later, so that it cannot be
@@ -62,17 +73,23 @@ impl Lanes {
             LaneKey::Anonymous | LaneKey::UnknownNames => ([1, 1], Error::Overloaded),
         };
         let is_urgent = matches!(key, LaneKey::UrgentCalls(..));
-        let new = || {
-            let [in_queue, reading, waiting] =
-                [jobs, reads, MAX_WAITING].map(|count| Semaphore::new(count).into());
-            Lane { in_queue, reading, waiting, is_urgent }
-        };
-        let lane = self.lanes.lock().entry(key).or_insert_with(new).clone();
+        let lane = self
+            .lanes
+            .lock()
+            .entry(key)
+            .or_insert_with(|| Lane { is_urgent, ..Lane::new(jobs, reads) })
+            .clone();
         if lane.waiting.available_permits() > 0 { Ok(lane) } else { Err(refusal) }
     }
 }
 
 impl Lane {
+    fn new(jobs: usize, reads: usize) -> Self {
+        let [in_queue, reading, waiting] =
+            [jobs, reads, MAX_WAITING].map(|count| Semaphore::new(count).into());
+        Self { in_queue, reading, waiting, is_urgent: false }
+    }
+
     pub(crate) fn run<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
         CURRENT.scope(self, work)
     }

@@ -40,7 +40,7 @@ pub(crate) struct WriteQueue {
     jobs: Mutex<Jobs>,
     store: Mutex<Option<Store>>,
     pub(crate) readers: Arc<Readers>,
-    shared: Arc<SharedCache>,
+    pub(crate) shared: Arc<SharedCache>,
 }
 
 #[derive(Default)]
@@ -181,10 +181,14 @@ impl WriteQueue {
 
     async fn submit(self: &Arc<Self>, durability: Durability, work: Work) -> Outcome {
         let (turn, (reply, outcome)) = (lanes::await_turn().await, oneshot::channel());
+        let is_cluster = self.watchers().is_cluster;
         // The job holds the turn, since it runs even if its caller is cancelled.
-        let work: Work = Box::new(|tx, changes| {
-            let _turn = turn;
-            work(tx, changes)
+        let work: Work = Box::new(move |tx, changes| {
+            let (_turn, result) = (turn, work(tx, changes)?);
+            if is_cluster {
+                changes.advance_positions(tx)?;
+            }
+            Ok(result)
         });
         self.enqueue(Job::Group([Transaction { durability, work, reply }].into()));
         outcome.await.map_err(anyhow::Error::new)?

@@ -170,6 +170,8 @@ impl Follower for Updater {
     ) -> Result<(), BoxError> {
         if update.is_snapshot {
             self.retain_snapshot(&update.changes);
+        }
+        if update.is_first() {
             self.shared.rotations.connect(&self.shared.plugins, reports, update.membership_update.is_some());
             if reports.version() >= Version::V2 {
                 self.start_reporter(reports.clone());

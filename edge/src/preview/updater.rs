@@ -61,9 +61,11 @@ impl Follower for Updater {
             )
         };
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
+        if update.is_first() {
+            directory.set_control(Some(reports));
+        }
         if update.is_snapshot {
             self.stored = StoredCertificates::default();
-            directory.set_control(Some(reports));
             directory.plugins.retain_snapshot(update.changes.iter().filter_map(|change| {
                 if let EdgeChange::Plugins(change) = change { Some(change) } else { None }
             }));

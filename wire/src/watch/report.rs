@@ -109,7 +109,7 @@ pub enum Report {
     },
     /// Since version 2, from the gateway.
     Approval(ApprovalReport),
-    /// Since version 2, from the gateway: its own shares that have grown. All are repeated after each snapshot.
+    /// Since version 2, from the gateway: its own shares that have grown. All are repeated on each new stream.
     TokensSpent(Vec<Share>),
     /// Since version 2, from the edge, in answer to `EdgeChange::ListRequests`.
     RecentRequests { tag: u64, requests: Vec<RecentRequest> },
@@ -128,6 +128,16 @@ pub enum OutstandingItem {
     Secret(ScopedName),
 }
 
+impl OutstandingItem {
+    /// Whether the role lacks something that it has been sent, and is not merely in the middle of some work.
+    pub fn is_unapplied(&self) -> bool {
+        match self {
+            Self::Policy(_) | Self::Plugin(_) => true,
+            Self::Secret(_) => false,
+        }
+    }
+}
+
 /// How a role in a cluster introduces itself to control.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Hello {
@@ -137,7 +147,18 @@ pub struct Hello {
     /// The sandboxes whose routes an edge has cached. Control limits that edge's snapshot to little more than these
     /// routes.
     pub known: Vec<SandboxId>,
+    /// Since version 2. The last position that the role has applied.
+    #[serde(default)]
+    pub position: Option<Position>,
+    /// Since version 2. Identifies the role's list of members, which control then sends only if it differs.
+    #[serde(default)]
+    pub members: Option<Digest>,
 }
+
+/// Identifies the state that a watch stream has delivered so far. It is random and not a counter, so that it also tells
+/// apart the histories before and after PostgreSQL has lost a commit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position(pub i64);
 
 /// A host's capacity, and how much of it is in use.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

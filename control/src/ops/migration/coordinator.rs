@@ -138,8 +138,8 @@ async fn check_readiness(hosts: &Hosts, prepared: &Prepared) -> Result<(), Refus
     hosts.clients.link(destination).call(id, Request::ConfirmReceived(migration_id.clone())).await.map(drop)
 }
 
-/// Commits the decision on a host's report. After a failure, disconnects the host: a host repeats its reports after
-/// each snapshot.
+/// Commits the decision on a host's report. After a failure, disconnects the host: a host repeats its reports on
+/// each new stream.
 async fn handle_report(
     hosts: &Hosts,
     host: &Name,

@@ -46,3 +46,6 @@ INSERT OR IGNORE INTO departures SELECT * FROM (
     UNION SELECT id, coalesce(host, 'first'), stowage ->> 'ticket' FROM live.sandboxes
     UNION SELECT id, host, NULL FROM live.snapshots
 ) WHERE id NOT IN (SELECT id FROM main.sandboxes UNION SELECT id FROM main.snapshots);
+
+-- No role has the state that results.
+DELETE FROM positions;

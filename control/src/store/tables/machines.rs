@@ -59,9 +59,13 @@ impl Tx<'_> {
 
     /// Also deletes the machine's invitation, snapshots and pending cleanups.
     pub(crate) fn delete_machine(&self, name: &Name) -> Result<()> {
-        for rows in
-            ["machines WHERE name", "invitations WHERE name", "snapshots WHERE host", "departures WHERE host"]
-        {
+        for rows in [
+            "machines WHERE name",
+            "invitations WHERE name",
+            "snapshots WHERE host",
+            "departures WHERE host",
+            "positions WHERE machine",
+        ] {
             self.write(&format!("DELETE FROM {rows} = ?"), [name])?;
         }
         Ok(())

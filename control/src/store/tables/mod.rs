@@ -8,6 +8,7 @@ pub(crate) mod images;
 pub(crate) mod machines;
 pub(crate) mod plugins;
 pub(crate) mod policies;
+pub(crate) mod positions;
 pub(crate) mod search;
 pub(crate) mod secrets;
 pub(crate) mod snapshots;
