@@ -169,6 +169,15 @@ impl Membership {
     }
 
     pub async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
+        self.accept_as(stream, false).await
+    }
+
+    /// Accepts only [`Protocol::Log`].
+    pub async fn accept_as_standby(&self, stream: TcpStream) -> io::Result<Accepted> {
+        self.accept_as(stream, true).await
+    }
+
+    async fn accept_as(&self, stream: TcpStream, is_standby: bool) -> io::Result<Accepted> {
         let (address, (clients, all)) = (stream.peer_addr()?.ip(), &self.unauthenticated);
         let has_address =
             |member: &Member| member.tunnel.or(member.control).is_some_and(|own| own.ip() == address);
@@ -178,7 +187,7 @@ impl Membership {
             let overall = Arc::clone(all).try_acquire_owned().ok();
             place = Some(for_client.zip(overall).ok_or(ErrorKind::ResourceBusy)?);
         }
-        let stream = mtls::accept(&self.require_identity()?, stream).await?;
+        let stream = mtls::accept(&self.require_identity()?, stream, is_standby).await?;
         let tls = stream.get_ref().1;
         let (protocol, version) = Protocol::negotiated(tls.alpn_protocol())?;
         let peer = tls.peer_certificates().and_then(|chain| mtls::identity_of(chain.first()?));
@@ -197,7 +206,7 @@ impl Membership {
         mtls::connect(&own.root, Some(&own), server, protocol).await
     }
 
-    /// Connects to the leader by trying all controls at once: only the leader accepts connections.
+    /// Connects to the leader by trying all controls at once: only the leader accepts `protocol`.
     pub async fn connect_to_control(&self, protocol: Protocol) -> io::Result<Connected> {
         let members = self.members();
         let attempts = members.iter().filter(|member| member.control.is_some());

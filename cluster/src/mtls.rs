@@ -17,11 +17,11 @@ use porthole_wire::{Incompatible, Role, Version};
 use rustix::net::sockopt;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{Acceptor, WebPkiClientVerifier};
 use rustls::{AlertDescription, ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tokio_rustls::{LazyConfigAcceptor, TlsConnector, client, server};
 use x509_parser::extensions::GeneralName;
 
 const DOMAIN: &str = "porthole.internal";
@@ -47,10 +47,12 @@ pub enum Protocol {
     Api,
     /// Calls and connections to a host.
     Tunnel,
+    /// Since version 2. A gateway's log batches to a standby control, which answers each with whether it is stored.
+    Log,
 }
 
 impl Protocol {
-    const ALL: [Self; 4] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel];
+    const ALL: [Self; 5] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel, Self::Log];
 
     /// Parses the negotiated ALPN name.
     pub(super) fn negotiated(alpn: Option<&[u8]>) -> io::Result<(Self, Version)> {
@@ -70,6 +72,7 @@ impl Protocol {
             Self::Join => "porthole-join",
             Self::Watch => "porthole-watch",
             Self::Api => "porthole-api",
+            Self::Log => "porthole-log",
             Self::Tunnel if version == Version::V1 => "h2",
             Self::Tunnel => "porthole-tunnel",
         };
@@ -94,9 +97,12 @@ pub(crate) fn has_expired(identity: &RoleIdentity) -> bool {
     x509_parser::parse_x509_certificate(&der).is_ok_and(|(_, parsed)| !parsed.validity().is_valid())
 }
 
+/// A standby serves only [`Protocol::Log`], and nothing else serves that. A client of the other kind is closed without an
+/// alert, which it would take for a mismatch of versions.
 pub(super) async fn accept(
     identity: &RoleIdentity,
     stream: TcpStream,
+    is_standby: bool,
 ) -> io::Result<server::TlsStream<TcpStream>> {
     let configure = || -> Result<_, BoxError> {
         let verifier =
@@ -108,10 +114,18 @@ pub(super) async fn accept(
             .with_single_cert(chain, key)?;
         config.alpn_protocols = Protocol::ALL.into_iter().flat_map(Protocol::offers).collect();
         config.send_tls13_tickets = 0;
-        Ok(TlsAcceptor::from(Arc::new(config)))
+        Ok(Arc::new(config))
     };
     enable_keepalive(&stream)?;
-    timeout(HANDSHAKE_TIMEOUT, configure().map_err(io::Error::other)?.accept(stream)).await?
+    let handshake = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let is_log = |offer| matches!(Protocol::negotiated(Some(offer)), Ok((Protocol::Log, _)));
+        if start.client_hello().alpn().into_iter().flatten().any(is_log) != is_standby {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        start.into_stream(configure().map_err(io::Error::other)?).await
+    };
+    timeout(HANDSHAKE_TIMEOUT, handshake).await?
 }
 
 fn chain_and_key(

@@ -11,6 +11,7 @@ use porthole_runtime::tls::HttpClient;
 use porthole_wire::Role;
 
 use crate::api_certificates::ApiCertificates;
+use crate::log::export::Exporter;
 use crate::store::PostgresConfig;
 
 pub(crate) struct Installation {
@@ -21,6 +22,7 @@ pub(crate) struct Installation {
     pub(crate) api_certificates: ApiCertificates,
     pub(crate) registry_dialer: Dialer,
     pub(crate) approval_webhook: Option<(Uri, HttpClient<String>)>,
+    pub(crate) log_exporter: Option<Exporter>,
     /// The dashboard's identity provider.
     pub(crate) sign_in: Option<Provider>,
 }

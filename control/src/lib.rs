@@ -70,6 +70,7 @@ use crate::error::Error;
 use crate::http::{ApiListener, Server};
 use crate::installation::Installation;
 use crate::leader::Leader;
+use crate::log::export::Exporter;
 use crate::ops::{cold_sandboxes, dashboard_sessions, deletion};
 use crate::store::{PostgresConfig, Store, backup, transfer};
 
@@ -105,6 +106,7 @@ impl Control {
             Some(Provider::new(oidc, settings, callback))
         });
         let sign_in = sign_in.transpose()?;
+        let log_exporter = Exporter::new(settings)?;
         let (settings, state) = (settings.clone(), state.clone());
         let installation = Arc::new(Installation {
             settings,
@@ -113,6 +115,7 @@ impl Control {
             api_certificates,
             registry_dialer,
             approval_webhook,
+            log_exporter,
             sign_in,
         });
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
@@ -217,6 +220,9 @@ impl Control {
         let renew = |client| Arc::clone(&leader.renewals).keep_renewed(client);
         let mut tasks = JoinSet::from_iter(self.acme.clone().map(renew));
         tasks.spawn(Arc::clone(&leader.collector.log).keep_trimming());
+        if let Some(exporter) = self.installation.log_exporter.clone() {
+            tasks.spawn(exporter.keep_exporting(Arc::clone(&leader.collector.log), false));
+        }
         tasks.spawn(cold_sandboxes::keep_loading_due(Arc::clone(&leader.hosts)));
         tasks.spawn(images::collector::keep_collecting(
             Arc::clone(&leader.hosts),

@@ -1,4 +1,4 @@
-//! Pulls batches of log entries from the gateways, and appends them to the egress log.
+//! Asks the gateways for their log entries, and appends the batches that they do not send to a standby.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_config::Name;
+use porthole_runtime::metrics;
 use porthole_wire::Role;
-use porthole_wire::watch::{GatewayChange, LogBatch, SandboxLog};
+use porthole_wire::watch::{GatewayChange, LogBatch};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
-use crate::log::Log;
+use crate::log::{Log, attribution};
 use crate::watch::encode;
 use crate::write_queue::WriteQueue;
 
@@ -69,8 +70,18 @@ impl LogCollector {
 
     pub(crate) async fn store(&self, machine: &Name, batch: Arc<LogBatch>) -> Result<()> {
         let (stored_batch, mut batch) = ((batch.source, batch.id), Arc::unwrap_or_clone(batch));
-        self.drop_foreign_entries(machine, &mut batch).await?;
-        self.log.write(move |log| log.append(&batch)).await?;
+        let mut names = attribution::names_on(&self.queue.readers, &self.log, machine, &batch).await?;
+        let ids = batch.sandbox_logs.iter().map(|page| &page.id);
+        if ids.clone().any(|id| !names.contains_key(id)) {
+            // A departure that the reader has seen may not be published until the writer's turn ends.
+            self.queue.transact(|_| Ok(())).await?;
+        }
+        let departures = self.queue.publisher.departures.of(machine);
+        names.extend(ids.filter_map(|id| Some((id.clone(), departures.lock().get(id)?.0.clone()))));
+        if let sandboxes @ 1.. = attribution::keep_only(&mut batch, &names) {
+            tracing::warn!(%machine, sandboxes, "ignored a gateway's log entries for sandboxes that are not on its host");
+        }
+        metrics::LOG_ENTRIES.add(0, self.log.write(move |log| log.append(&batch)).await?);
         let progress = self.progress(machine);
         let mut last_batches = progress.last_batches.lock();
         last_batches.retain(|(source, _)| *source != stored_batch.0);
@@ -90,7 +101,7 @@ impl LogCollector {
         for _ in 0..MAX_BATCHES_PER_POLL {
             let stored = progress.last_batches.lock().clone();
             let request = encode(&[GatewayChange::CollectLogs { stored: stored.clone() }]);
-            // The gateway sends its batch before it acknowledges, so the batch is stored when `confirmed()` returns.
+            // The gateway confirms only after it has sent its batch, so the batch is stored when `confirmed()` returns.
             if !gateway.is_ready() || !gateway.publish(request).confirmed().await {
                 return;
             } else if *progress.last_batches.lock() == stored {
@@ -102,49 +113,5 @@ impl LogCollector {
 
     fn progress(&self, machine: &Name) -> Arc<GatewayProgress> {
         Arc::clone(self.gateways.lock().entry(machine.clone()).or_default())
-    }
-
-    /// A gateway may log only for sandboxes that are on its host, or have just left it. The names in a batch are not
-    /// trusted either, and are replaced with the names that control knows.
-    async fn drop_foreign_entries(&self, machine: &Name, batch: &mut LogBatch) -> Result<()> {
-        let ids = Vec::from_iter(batch.sandbox_logs.iter().map(|page| page.id.clone()));
-        let (names, claimed) = (self.names_on(machine.clone(), ids).await?, batch.sandbox_logs.len());
-        let departures = self.queue.publisher.departures.of(machine);
-        let departures = departures.lock();
-        batch.sandbox_logs.retain_mut(|SandboxLog { id, name, entries, .. }| {
-            let Some(known) = names.get(id).or(departures.get(id).map(|(name, _)| name)) else {
-                return false;
-            };
-            name.clone_from(known);
-            for entry in entries {
-                (entry.sandbox_id, entry.sandbox) = (id.clone(), known.name.clone());
-            }
-            true
-        });
-        if let sandboxes @ 1.. = claimed - batch.sandbox_logs.len() {
-            tracing::warn!(%machine, sandboxes, "ignored a gateway's log entries for sandboxes that are not on its host");
-        }
-        Ok(())
-    }
-
-    /// The names of the sandboxes among `ids` that `machine` has, or is still cleaning up.
-    async fn names_on(&self, machine: Name, ids: Vec<SandboxId>) -> Result<HashMap<SandboxId, ScopedName>> {
-        let found = self.queue.read(move |tx| {
-            let (mut names, mut deleted, stored) = (HashMap::new(), Vec::new(), tx.names_and_hosts(&ids)?);
-            for id in ids {
-                match stored.get(&id) {
-                    Some((name, Some(host))) if *host == machine => _ = names.insert(id, name.clone()),
-                    _ if !tx.hosts_cleaning_up(&id)?.contains(&machine) => {}
-                    Some((name, _)) => _ = names.insert(id, name.clone()),
-                    None => deleted.push(id),
-                }
-            }
-            Ok((names, deleted))
-        });
-        let (mut names, deleted) = found.await?;
-        if !deleted.is_empty() {
-            names.extend(self.log.read(move |log| log.names_of(&deleted)).await?);
-        }
-        Ok(names)
     }
 }

@@ -56,8 +56,13 @@ pub static WATCH_STARTS: Metric = Metric::counter(
     "Watch streams of a cluster's edges, gateways and hosts, by how they began.",
     ("from", &["snapshot", "position"]),
 );
+pub static LOG_ENTRIES: Metric = Metric::counter(
+    "porthole_log_entries_total",
+    "Entries that were added to the egress log, by the control that stored them.",
+    ("by", &["leader", "standby"]),
+);
 
-static ALL: [&Metric; 10] = [
+static ALL: [&Metric; 11] = [
     &PREVIEWS,
     &PREVIEW_REFUSALS,
     &PREVIEW_BYTES,
@@ -68,6 +73,7 @@ static ALL: [&Metric; 10] = [
     &PLUGINS,
     &API,
     &WATCH_STARTS,
+    &LOG_ENTRIES,
 ];
 
 /// The upper bounds of a histogram's buckets, in microseconds. The last bucket is `+Inf`.

@@ -35,7 +35,8 @@ impl Version {
     pub const V1: Self = Self(1);
     /// Adds reports of unapplied changes and of draining predecessors from roles, and secret locks, plugins' wasm and
     /// the list of valid API keys from control. Adds OCI images, new kinds of mount, and the jobs of
-    /// version 2 of the helper's protocol. Adds approvals and token budgets.
+    /// version 2 of the helper's protocol. Adds approvals and token budgets, resumed watch streams, log batches
+    /// to standbys, and snapshots and images in the archive.
     pub const V2: Self = Self(2);
     pub const NEWEST: Self = Self::V2;
 

@@ -16,6 +16,8 @@ pub struct Telemetry {
     pub traces: Option<WebUrl>,
     /// The percentage of requests to trace.
     pub trace_percent: Percent,
+    /// The OTLP/HTTP endpoint to which the egress log is exported.
+    pub egress_log: Option<WebUrl>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

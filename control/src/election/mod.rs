@@ -5,3 +5,5 @@ pub(crate) mod draining_control;
 pub(crate) mod heartbeat;
 pub(crate) mod leader_port;
 pub(crate) mod standby;
+
+mod standby_log;

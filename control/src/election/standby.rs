@@ -1,4 +1,4 @@
-//! A standby control: relays API connections to the leader, stores the leader's keys, and waits for the leader's
+//! A standby control: relays API connections to the leader, stores the leader's keys and the egress log, and waits for the leader's
 //! lock.
 
 use std::io;
@@ -23,6 +23,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
+use super::standby_log;
 use crate::auth::revocation;
 use crate::backup_key_file;
 use crate::credentials::first_api_key;
@@ -45,8 +46,7 @@ pub(crate) struct Standby<'a> {
 }
 
 impl Standby<'_> {
-    /// Returns the store once this control is the leader. Until then, closes every connection to the cluster port
-    /// `members`.
+    /// Returns the store once this control is the leader. `members` is the cluster port.
     pub(crate) async fn serve(
         self,
         postgres: &PostgresConfig,
@@ -54,11 +54,6 @@ impl Standby<'_> {
         ready: impl FnOnce(),
     ) -> anyhow::Result<Store> {
         let (Self { membership, installation, listener }, api) = (&self, self.listener.tcp()?);
-        let refuse_members = async {
-            loop {
-                drop(accept(&members).await);
-            }
-        };
         let relay_api = async {
             loop {
                 let (stream, client) = accept(&api).await;
@@ -72,7 +67,7 @@ impl Standby<'_> {
         tokio::select! {
             store = await_leadership(installation.folder(), postgres) => store,
             never = watch_client::follow(&self, Some(membership), ready) => never,
-            never = refuse_members => never,
+            never = standby_log::serve(members, membership, installation, postgres) => never,
             never = relay_api => never,
         }
     }

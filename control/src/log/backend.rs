@@ -10,16 +10,20 @@ use crate::error::Result;
 use crate::store::PostgresConfig;
 use crate::store::sql::{ConnectionKind, Database, open_sqlite_file, open_sqlite_to_read};
 
-const SQLITE_MIGRATIONS: [&str; 3] =
-    [include_str!("001-start.sql"), include_str!("002-totals.sql"), include_str!("003-tokens.sql")];
-const POSTGRES_MIGRATIONS: [&str; 2] =
-    [include_str!("postgres-001-start.sql"), include_str!("003-tokens.sql")];
+const SQLITE_MIGRATIONS: [&str; 4] = [
+    include_str!("001-start.sql"),
+    include_str!("002-totals.sql"),
+    include_str!("003-tokens.sql"),
+    include_str!("004-export.sql"),
+];
+const POSTGRES_MIGRATIONS: [&str; 3] =
+    [include_str!("postgres-001-start.sql"), include_str!("003-tokens.sql"), include_str!("004-export.sql")];
 
 const FILE: &str = "log.db";
 /// The name of the SQLite file after it has been imported into PostgreSQL.
 const MOVED_FILE: &str = "log-moved-to-postgres.db";
 
-/// The timeout keeps a leader that stalls in the middle of a batch from blocking the next leader.
+/// The timeout keeps a control that stalls in the middle of a batch from blocking the others.
 const WRITER_SETUP: &str =
     "SET application_name = 'porthole-log'; SET idle_in_transaction_session_timeout = '10s'";
 /// Each search gets its own plan, because the best index depends on the values searched for.
@@ -50,9 +54,13 @@ impl Backend {
     }
 }
 
+pub(super) fn connect_to_write(postgres: &PostgresConfig) -> Result<Database> {
+    Database::postgres(postgres, ConnectionKind::Auxiliary { setup: WRITER_SETUP })
+}
+
 /// First imports the folder's SQLite log, if there is one.
 pub(crate) fn open_postgres(folder: &Path, postgres: &PostgresConfig) -> anyhow::Result<Database> {
-    let database = Database::postgres(postgres, ConnectionKind::Auxiliary { setup: WRITER_SETUP })?;
+    let database = connect_to_write(postgres)?;
     database.migrate("log_migrations", &POSTGRES_MIGRATIONS).context("cannot open the log at [store] url")?;
     let file = folder.join(FILE);
     if file.exists() {

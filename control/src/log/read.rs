@@ -139,17 +139,8 @@ impl Reader {
     pub(crate) fn page(&self, filter: &Filter, after: i64) -> Result<(Vec<(i64, Entry)>, i64)> {
         let (latest, rest) =
             (self.latest_id()?, format!("AND id > ? AND id <= ? ORDER BY id LIMIT {PAGE_ENTRIES}"));
-        let page = self.select("*", filter, &rest, &[after, latest], |row| {
-            let entry = Entry {
-                time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
-                sandbox: row.parsed("sandbox")?,
-                sandbox_id: row.parsed("sandbox_id")?,
-                policy: row.optional("policy")?,
-                event: row.json("event")?,
-                count: unsigned(row, "count")?,
-            };
-            Ok((row.get("id")?, entry))
-        })?;
+        let page =
+            self.select("*", filter, &rest, &[after, latest], |row| Ok((row.get("id")?, entry(row)?)))?;
         let end = page.get(PAGE_ENTRIES - 1).map_or(latest.max(after), |(id, _)| *id);
         Ok((page, end))
     }
@@ -237,6 +228,17 @@ impl Reader {
         values.extend(numbers.iter().copied().map(Value::from));
         self.0.rows(&format!("SELECT {columns} FROM entries WHERE {conditions} {rest}"), values, read)
     }
+}
+
+pub(super) fn entry(row: &Row<'_>) -> Result<Entry> {
+    Ok(Entry {
+        time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
+        sandbox: row.parsed("sandbox")?,
+        sandbox_id: row.parsed("sandbox_id")?,
+        policy: row.optional("policy")?,
+        event: row.json("event")?,
+        count: unsigned(row, "count")?,
+    })
 }
 
 fn traffic(row: &Row<'_>) -> Result<Traffic> {

@@ -1,7 +1,7 @@
 //! Appends to the egress log, and trims the log to its size limit.
 //!
 //! A writer allocates ids from the single row of `totals`, and holds that row's lock until it commits. So ids become
-//! visible in order, even while a former leader is still writing.
+//! visible in order, even when several controls write.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -59,8 +59,8 @@ impl Writer {
         Ok(Self { database, max_size })
     }
 
-    /// Ignores a batch that is repeated or out of order, so that no byte is billed twice.
-    pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<()> {
+    /// Ignores a batch that is repeated or out of order, so that no byte is billed twice. Returns how many entries it added.
+    pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<u64> {
         let (mut entries, mut sizes) = (Vec::new(), Vec::new());
         for page in &batch.sandbox_logs {
             let mut size = 0;
@@ -77,7 +77,7 @@ impl Writer {
             let now = Timestamp::now().as_millisecond();
             let progress = (batch.source, batch.id, now);
             if database.write_returning(ADVANCE_PROGRESS, progress, |_| Ok(()))?.is_empty() {
-                return Ok(());
+                return Ok(0);
             }
             let count = entries.len() as i64;
             let before = add_to_totals(database, count, count, sizes.iter().sum())?;
@@ -97,7 +97,7 @@ impl Writer {
                 let host = event.host.as_deref().map(storable_name);
                 (id, time, tenant, sandbox, sandbox_id, policy.as_ref(), host, count, json)
             });
-            database.send_rows(ADD_ENTRIES, rows)
+            database.send_rows(ADD_ENTRIES, rows).map(|()| count.cast_unsigned())
         })
     }
 
@@ -147,7 +147,7 @@ impl Writer {
         })
     }
 
-    fn transact<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
+    pub(super) fn transact<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
         self.database.transact(Durability::Immediate, || work(&self.database))
     }
 }
@@ -168,6 +168,11 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
             to.send(ADVANCE_PROGRESS, row.values()?)
         })?;
         let before = add_to_totals(to, last_id, count, size)?;
+        if before == 0 {
+            from.each("SELECT last_id FROM export", &[], &mut |row| {
+                to.send("UPDATE export SET last_id = ?", row.values()?)
+            })?;
+        }
         let sql = "SELECT sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at FROM tallies";
         from.each(sql, &[], &mut |row| to.send(ADD_TO_TALLY, row.values()?))?;
         let sql = "SELECT labels, sandbox_id FROM tallies WHERE labels IS NOT NULL";

@@ -1,16 +1,21 @@
 //! Searches and follows the egress log, and reports traffic.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use porthole_api::model::{LogEntry, LogQuery, Usage};
 use porthole_config::log::ModelUsage;
 use porthole_config::{Host, HostPattern, Name, Period, ScopedName};
+use tokio::time::timeout;
 
 use crate::error::{Error, Result};
 use crate::log::{Filter, UsageRow};
 use crate::log_collector::LogCollector;
+
+/// How often to look for entries that a standby has stored.
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Returns pages of entries, oldest first.
 pub(crate) async fn read(
@@ -69,9 +74,10 @@ pub(crate) async fn read(
                 if !page.is_empty() {
                     let page = page.into_iter().map(|(id, entry)| LogEntry { id, entry }).collect();
                     return Ok::<_, Error>(Some((page, next)));
-                } else if !follow || batches.changed().await.is_err() {
+                } else if !follow {
                     break;
                 }
+                let _ = timeout(FOLLOW_INTERVAL, batches.changed()).await;
                 after = next;
             }
             Ok(None)

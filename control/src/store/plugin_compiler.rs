@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -23,8 +23,9 @@ pub(crate) struct PluginCompiler {
 }
 
 impl PluginCompiler {
-    pub(crate) fn new(folder: PathBuf) -> Self {
-        Self { folder, locks: Mutex::default() }
+    /// `folder` is control's.
+    pub(crate) fn new(folder: &Path) -> Self {
+        Self { folder: folder.join("compiled"), locks: Mutex::default() }
     }
 
     /// Blocks. Calls `wasm` only on a cache miss.
@@ -86,7 +87,8 @@ mod tests {
     #[test]
     fn pruning_keeps_the_temporary_file_of_a_plugin_that_is_in_use() {
         let folder = tempfile::tempdir().unwrap();
-        let compiler = PluginCompiler::new(folder.path().into());
+        let compiler = PluginCompiler::new(folder.path());
+        fs::create_dir(&compiler.folder).unwrap();
         let (used, unused) = (digest_of(b"used"), digest_of(b"unused"));
         let code = [&used, &unused].map(|digest| compiler.path_of(digest).unwrap());
         let temporary = code.clone().map(|path| path.with_added_extension("7.draft"));

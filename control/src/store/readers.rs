@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::cache::{ReadCache, SharedCache};
-use super::files::DATABASE;
+use super::files::{DATABASE, MASTER_KEY};
+use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
 use super::sql::{ConnectionKind, Database, Durability, Pool, PostgresConfig, open_sqlite_to_read};
 use super::transaction::{Tx, WriterState};
@@ -40,6 +41,12 @@ impl Readers {
             Ok(Reader { database, cache: RefCell::default(), generation: 0 })
         });
         Self { pool, shared, compiler }
+    }
+
+    /// These readers are not told of the leader's commits, so do not use them for policies or secrets.
+    pub(crate) fn open_as_standby(folder: &Path, postgres: PostgresConfig) -> anyhow::Result<Self> {
+        let shared = SharedCache::new(MasterKey::load(&folder.join(MASTER_KEY))?);
+        Ok(Self::new(folder, Some(postgres), shared, Arc::new(PluginCompiler::new(folder))))
     }
 
     /// Runs `work` on one consistent state of the store. A write fails.

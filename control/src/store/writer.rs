@@ -42,7 +42,7 @@ impl Store {
             MasterKey::create(&key_path)?;
         }
         let shared = SharedCache::new(MasterKey::load(&key_path)?);
-        let compiler = Arc::new(PluginCompiler::new(folder.join("compiled")));
+        let compiler = Arc::new(PluginCompiler::new(folder));
         let (state, cache) = Default::default();
         let mut store = Self { database, state, shared, key_path, cache, compiler };
         store.finish_rotation()?;

@@ -141,6 +141,9 @@ impl Change for GatewayChange {
                 subject: Some(OutstandingItem::Secret(name.clone())),
                 ..Requirements::since(Version::V2)
             },
+            Self::CollectLogs { .. } => {
+                Requirements { subject: Some(OutstandingItem::Log), ..Requirements::default() }
+            }
             // A gateway of version 1 would ignore the restriction. It denies everything to a sandbox that it lacks.
             Self::Egress(egress) if egress.restriction.is_some() => {
                 Requirements { confirmed_since: Version::V2, ..Requirements::since(Version::V2) }

@@ -12,6 +12,7 @@ mod dns;
 mod egress_attempt;
 mod firewall_log;
 mod injection;
+mod log_sender;
 mod logins;
 mod requests;
 mod sandbox;
@@ -30,7 +31,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
-use porthole_cluster::{HostClient, Membership, watch_client};
+use porthole_cluster::{HostClient, LogClient, Membership, watch_client};
 use porthole_config::HostName;
 use porthole_config::settings::Settings;
 use porthole_runtime::drain::RoleProcess;
@@ -38,6 +39,7 @@ use porthole_runtime::{StateDir, drain};
 use porthole_wire::Role;
 use tokio::sync::Notify;
 
+use self::log_sender::LogSender;
 use self::secret_rotation::Rotations;
 use self::shared::SharedState;
 use self::slots::Slots;
@@ -90,7 +92,11 @@ impl Gateway {
             let slots = slots.clone();
             move |event| slots.handle(event)
         });
-        let updater = Updater::new(Arc::clone(&shared), slots.clone(), state_files, preview_domain, synced);
+        let standby = LogClient::default();
+        membership.clone().map(|membership| tokio::spawn(standby.clone().keep_connected(membership)));
+        let log = LogSender::new(Arc::clone(&shared), standby);
+        let updater =
+            Updater::new(Arc::clone(&shared), slots.clone(), state_files, log, preview_domain, synced);
         let drained = async {
             drain::draining().await;
             slots.finish_dns_queries().await;

@@ -13,7 +13,8 @@ use porthole_wire::watch::{Egress, GatewayChange, OutstandingItem, Report, Resol
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::sandbox::{AddressMap, Budgets, Collector, Rules, Sandbox};
+use super::log_sender::LogSender;
+use super::sandbox::{AddressMap, Budgets, Rules, Sandbox};
 use super::shared::SharedState;
 use super::slots::Slots;
 use super::state_files::StateFiles;
@@ -28,7 +29,7 @@ pub(super) struct Updater {
     preview_domain: HostName,
     policies: HashMap<ScopedName, Arc<Policy>>,
     ceiling: Option<ScopedName>,
-    collector: Collector,
+    log: LogSender,
     /// Reports approvals and spent tokens on the current watch stream.
     reporter: JoinSet<()>,
     /// Turns true with the first snapshot. Sent again after each update, to wake listeners that wait for
@@ -41,18 +42,18 @@ impl Updater {
         shared: Arc<SharedState>,
         slots: Slots,
         files: StateFiles,
+        log: LogSender,
         preview_domain: HostName,
         synced: watch::Sender<bool>,
     ) -> Self {
-        let (policies, collector) = (HashMap::new(), Collector::new());
         Self {
             shared,
             slots,
             files,
             preview_domain,
-            policies,
+            policies: HashMap::new(),
             ceiling: None,
-            collector,
+            log,
             reporter: JoinSet::new(),
             synced,
         }
@@ -115,7 +116,7 @@ impl Updater {
         rules.config.origin.iter().for_each(|origin| self.files.inherit_address_map(&id, origin));
         let [addresses, budgets] = self.files.paths(&id);
         let (addresses, budgets) = (AddressMap::load(addresses), Budgets::load(budgets));
-        let log = self.collector.new_buffer(id.clone(), name);
+        let log = self.log.new_buffer(id.clone(), name);
         let sandbox =
             Sandbox::new(rules, addresses, budgets, token_budgets, log, self.shared.host.activity(&id));
         self.shared.sandboxes.pin().insert(id, Arc::new(sandbox));
@@ -207,10 +208,7 @@ impl Follower for Updater {
                     if !self.reporter.is_empty() {
                         self.shared.tokens.report(reports).await?;
                     }
-                    match self.collector.next_batch(&stored) {
-                        Some(batch) => reports.send(Report::LogBatch(batch)).await?,
-                        None => self.shared.log_collected.notify_waiters(),
-                    }
+                    self.log.send(&stored, reports).await?;
                 }
                 GatewayChange::ExportGatewayState(id) => {
                     self.shared.rotations.send_unstored();

@@ -39,7 +39,8 @@ pub enum GatewayChange {
     /// The sandbox has become cold, and the gateway should drop it from memory.
     #[serde(rename = "Shelved")]
     Evicted(SandboxId),
-    /// Asks for the next `LogBatch`. `stored` gives the last stored batch of each gateway process, as (source, id).
+    /// Asks for the next `LogBatch`. `stored` gives the last stored batch of each gateway process, as (source, id). A
+    /// gateway that reaches a standby sends its batches there instead, and reports `OutstandingItem::Log` meanwhile.
     #[serde(rename = "Collect")]
     CollectLogs { stored: Vec<(u32, u32)> },
     /// Since version 2. Answers `Report::LockSecret`: the lock is granted unless `refusal` gives a reason.

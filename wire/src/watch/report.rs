@@ -126,6 +126,8 @@ pub enum OutstandingItem {
     /// A secret whose changes cannot be confirmed yet: a plugin holds its lock, or has rotated it to a value that
     /// control has not stored.
     Secret(ScopedName),
+    /// The log batches that a gateway is sending to a standby.
+    Log,
 }
 
 impl OutstandingItem {
@@ -133,7 +135,7 @@ impl OutstandingItem {
     pub fn is_unapplied(&self) -> bool {
         match self {
             Self::Policy(_) | Self::Plugin(_) => true,
-            Self::Secret(_) => false,
+            Self::Secret(_) | Self::Log => false,
         }
     }
 }
