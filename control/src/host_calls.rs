@@ -12,7 +12,7 @@ use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{Notify, broadcast, watch};
+use tokio::sync::{Mutex, Notify, broadcast, watch};
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::Result;
@@ -34,6 +34,10 @@ pub(crate) struct Hosts {
     pub(crate) cleanups: watch::Sender<()>,
     /// Notified when an image may have lost its last use.
     pub(crate) image_released: Notify,
+    /// Notified when there may be a snapshot or an image that the archive lacks.
+    pub(crate) upload_wanted: Notify,
+    /// Held while images are uploaded, since a second attempt at an image replaces the first.
+    pub(crate) image_uploads: Mutex<()>,
     guest_exits: broadcast::Sender<SandboxId>,
 }
 
@@ -53,6 +57,8 @@ impl Hosts {
             clients,
             cleanups: watch::Sender::default(),
             image_released: Notify::new(),
+            upload_wanted: Notify::new(),
+            image_uploads: Mutex::default(),
             guest_exits,
         }
     }

@@ -57,11 +57,15 @@ impl Placement {
         self.watchers.of(host, Role::Host).is_some_and(|stream| stream.version() == Some(Version::V1))
     }
 
+    /// Whether the host shares snapshots and images through the archive. Only a host of a cluster does.
+    pub(crate) fn has_archive(&self, host: &Name) -> bool {
+        self.load_of(host).is_some_and(|load| load.has_archive) && !self.speaks_version_1(host)
+    }
+
     /// Any host. Prefers a host that is ready, and then a host that has the archive.
     pub(crate) fn any_host(&self) -> Option<Name> {
-        let has_archive = |name: &Name| self.load_of(name).is_some_and(|load| load.has_archive);
         let hosts = self.watchers.with_role(Role::Host).into_iter();
-        hosts.max_by_key(|(name, stream)| (stream.is_ready(), has_archive(name))).map(|(name, _)| name)
+        hosts.max_by_key(|(name, stream)| (stream.is_ready(), self.has_archive(name))).map(|(name, _)| name)
     }
 
     /// The `named` host, or else the least loaded host that fits. Call this from the write queue's thread.
@@ -71,8 +75,9 @@ impl Placement {
             || row.host.is_none();
         let needed = if is_in_memory { row.settings.spec.memory_to_start() } else { 0 };
         let uses_memory = is_in_memory && row.settings.spec.driver != Driver::External;
-        let is_archived = row.host.is_none() && row.archive_record.is_some();
-        let needs_version_2 = row.settings.spec.needs_version_2();
+        let is_archived = row.host.is_none() && (row.archive_record.is_some() || row.origin.is_some());
+        let needs_version_2 =
+            row.settings.spec.needs_version_2() || (is_archived && row.archive_record.is_none());
         let rejection_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
             let has_label = |(key, value)| labels.get(key) == Some(value);
             // A sandbox that reserves no memory still uses some.

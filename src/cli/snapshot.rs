@@ -41,9 +41,11 @@ impl Command {
             }
             Self::List => {
                 let all: Vec<Snapshot> = client.call(Method::GET, "/v1/snapshots").await?;
-                let row =
-                    |snapshot: &Snapshot| cells([&snapshot.name, &snapshot.sandbox, &snapshot.created_at]);
-                output.show_table(&all, ["NAME", "OF", "CREATED"], row)
+                let row = |Snapshot { name, sandbox, host, archived, created_at }: &Snapshot| {
+                    let places = host.iter().map(Name::as_str).chain(archived.then_some("the archive"));
+                    cells([name, sandbox, created_at, &Vec::from_iter(places).join(", ")])
+                };
+                output.show_table(&all, ["NAME", "OF", "CREATED", "KEPT ON"], row)
             }
             Self::Delete { name } => {
                 let deleted = client.call(Method::DELETE, &format!("/v1/snapshots/{name}")).await?;

@@ -23,6 +23,7 @@ use crate::drivers::guest::HostResources;
 use crate::error::{Context, Result};
 use crate::notifier::Notifier;
 use crate::paths::Paths;
+use crate::snapshot_transfers::SnapshotTransfers;
 use crate::trust::Roots;
 
 const MAX_RECENT_DELETIONS: usize = 4096;
@@ -42,7 +43,8 @@ pub(crate) struct HostState {
     pub(crate) membership: Option<Arc<Membership>>,
     /// Connections from migration sources, until the destination sandbox's actor takes them.
     pub(crate) incoming: watch::Sender<HashMap<MigrationId, UnixStream>>,
-    archive: Option<Archive>,
+    pub(crate) snapshot_transfers: SnapshotTransfers,
+    archive: Option<Arc<Archive>>,
     bundle: watch::Sender<Option<Arc<Trust>>>,
     /// The ids of recently deleted sandboxes and snapshots, newest first.
     deleted: Mutex<VecDeque<SandboxId>>,
@@ -73,7 +75,8 @@ impl HostState {
             roots,
             membership,
             incoming: watch::Sender::default(),
-            archive,
+            snapshot_transfers: SnapshotTransfers::default(),
+            archive: archive.map(Arc::new),
             bundle: watch::Sender::new(bundle),
             deleted: Mutex::default(),
         })
@@ -87,7 +90,7 @@ impl HostState {
         &self.resources.paths
     }
 
-    pub(crate) fn archive(&self) -> Result<&Archive, Refusal> {
+    pub(crate) fn archive(&self) -> Result<&Arc<Archive>, Refusal> {
         self.archive.as_ref().ok_or_else(|| {
             Refusal::Conflict(format!("the settings of the host `{}` have no [archive]", self.name()))
         })

@@ -23,6 +23,7 @@ mod registry;
 mod requirements;
 mod resources;
 mod sandbox;
+mod snapshot_transfers;
 mod trust;
 
 use std::fs::{self, Permissions};

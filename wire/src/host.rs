@@ -11,7 +11,7 @@ use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 use crate::helper::Job;
-use crate::migration::MigrationId;
+use crate::migration::{ArchiveKey, MigrationId};
 use crate::{Role, Version};
 
 /// How long a migration waits for requests in flight before it closes their connections.
@@ -74,6 +74,10 @@ pub enum Request {
     RecordState(Goal),
     /// From control: takes a snapshot of the sandbox, under this id.
     Snapshot(SnapshotId),
+    /// Since version 2. From control, with a snapshot's id in place of a sandbox's: copies the snapshot to the archive.
+    UploadSnapshot(ArchiveKey),
+    /// Since version 2. Like `UploadSnapshot`: copies the snapshot from the archive, unless the host has it.
+    FetchSnapshot(ArchiveKey),
     /// Takes or renews a lease, or releases it if `expires_at` is `None`. A lease requested through the gateway belongs
     /// to the guest, and a lease requested by control to the API.
     Lease { name: Name, expires_at: Option<Timestamp> },
@@ -99,7 +103,11 @@ impl ToHost {
     pub fn oldest_version(&self) -> Version {
         match self {
             Self::Call { request: Request::Run(job), .. } if job.oldest_version() > 1 => Version::V2,
-            Self::Call { request: Request::ListRefusedChanges, .. } | Self::Images { .. } => Version::V2,
+            Self::Call {
+                request: Request::ListRefusedChanges | Request::UploadSnapshot(_) | Request::FetchSnapshot(_),
+                ..
+            }
+            | Self::Images { .. } => Version::V2,
             _ => Version::V1,
         }
     }

@@ -7,6 +7,8 @@
 use porthole_config::{Digest, Name, Size};
 use serde::{Deserialize, Serialize};
 
+use crate::migration::{ArchiveKey, MigrationId};
+
 /// Above a manifest or a configuration of the greatest size, as a JSON string.
 pub const MAX_LINE_BYTES: u64 = 64 << 20;
 
@@ -36,6 +38,19 @@ pub enum ImageRequest {
     Load { tenant: Name, source: String, max_size: Size },
     /// Deletes the other images, unless a sandbox uses them or a connection has named them since this one was opened.
     Retain(Vec<ImageId>),
+    /// Copies an image's blobs to the archive, or answers [`ImageAnswer::Missing`].
+    Upload(ArchivedImage),
+    /// Copies an image's blobs from the archive, unless none is missing.
+    Fetch(ArchivedImage),
+}
+
+/// An object in the archive that holds an image's blobs, in the order of its manifest.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ArchivedImage {
+    pub id: MigrationId,
+    pub key: ArchiveKey,
+    pub tenant: Name,
+    pub manifest: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -223,8 +223,11 @@ pub struct Snapshot {
     pub name: Name,
     /// The sandbox that the snapshot was taken from, which may have been deleted since.
     pub sandbox: Name,
-    /// The host that has the snapshot. A sandbox that is created from the snapshot starts on this host.
-    pub host: Name,
+    /// The host that took the snapshot. Null once that host has been drained, and only the archive has the snapshot.
+    pub host: Option<Name>,
+    /// Whether the archive has the snapshot, so that a sandbox can be created from it on any host.
+    #[serde(default)]
+    pub archived: bool,
     pub created_at: Timestamp,
 }
 

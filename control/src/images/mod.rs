@@ -2,6 +2,7 @@
 //!
 //! Control downloads and the host unpacks, so that no root process talks to a registry, and no host sees credentials.
 
+pub(crate) mod archive;
 pub(crate) mod collector;
 pub(crate) mod host_cache;
 pub(crate) mod progress;

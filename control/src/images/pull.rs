@@ -17,6 +17,7 @@ use porthole_wire::helper::printable;
 use porthole_wire::host::Refusal;
 use porthole_wire::images::{Blob, ImageAnswer, ImageRequest, Purpose};
 
+use super::archive;
 use super::host_cache::HostCache;
 use super::progress::Pulls;
 use crate::auth::rights::Right;
@@ -126,6 +127,11 @@ impl Pull<'_> {
             let (tenant, name) = (self.image.tenant.clone(), self.image.name.clone());
             self.puller.hosts.queue.read(move |tx| tx.require_room_for_image(&tenant, &name)).await?;
         }
+        match archive::fetch(self.puller.hosts, host, &self.image).await {
+            Ok(fetched) => self.caches.extend(fetched),
+            // Another host or the registry may still have it.
+            Err(error) => tracing::warn!(%host, %error, "cannot fetch an image from the archive"),
+        }
         let mut cache = HostCache::open(self.puller.hosts, host).await?;
         self.install(&mut cache, host, purpose).await.map_err(|error| failure(&self.image.source, error))?;
         self.caches.push(cache);
@@ -134,7 +140,11 @@ impl Pull<'_> {
             true => tx.mark_image_used(&image.tenant, &image.name),
             false => tx.put_image(&image),
         };
-        self.puller.hosts.queue.transact(record).await
+        self.puller.hosts.queue.transact(record).await?;
+        if !is_stored {
+            self.puller.hosts.upload_wanted.notify_one();
+        }
+        Ok(())
     }
 
     async fn install(&mut self, cache: &mut HostCache, host: &Name, purpose: Purpose) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use porthole_api::model::{Applied, RoleInstance};
 use porthole_config::lifecycle::{Cause, Sleep};
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Name, SandboxId, SnapshotId};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 
@@ -63,9 +63,14 @@ pub(crate) async fn expire(
     }
 }
 
-pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<Applied<()>> {
-    let deleted =
-        hosts.queue.apply(move |tx, changes| delete_snapshot_row(tx, changes, &row).map(|()| row.id));
+pub(crate) async fn delete_snapshot(hosts: &Hosts, id: SnapshotId) -> Result<Applied<()>> {
+    let any_host = hosts.placement.any_host();
+    let deleted = hosts.queue.apply(move |tx, changes| {
+        tx.snapshot_with_id(&id)?
+            .iter()
+            .try_for_each(|row| delete_snapshot_row(tx, changes, row, any_host.as_ref()))
+            .map(|()| id)
+    });
     let Applied { result: id, unconfirmed } = deleted.await?;
     await_cleanup(hosts, &id, unconfirmed).await
 }
@@ -78,7 +83,7 @@ pub(crate) fn delete_half_created(tx: &Tx<'_>) -> Result<()> {
         delete_sandbox_row(tx, discarded, &row, row.host.clone(), Cause::Crash)?;
     }
     let mut unnamed = tx.snapshots(None)?.into_iter().filter(|row| row.name.is_none());
-    unnamed.try_for_each(|row| delete_snapshot_row(tx, discarded, &row))?;
+    unnamed.try_for_each(|row| delete_snapshot_row(tx, discarded, &row, None))?;
     discarded.advance_positions(tx)
 }
 
@@ -100,8 +105,20 @@ fn delete_sandbox_row(
     changes.update_preview_dependencies(tx, Some(row), None)
 }
 
-fn delete_snapshot_row(tx: &Tx<'_>, changes: &mut ChangeSet, row: &SnapshotRow) -> Result<()> {
-    tx.delete_snapshot(&row.id).and_then(|()| changes.order_cleanup(tx, &row.id, &row.host, None))
+/// `any_host` deletes the snapshot's object in the archive, if the snapshot has no host of its own.
+fn delete_snapshot_row(
+    tx: &Tx<'_>,
+    changes: &mut ChangeSet,
+    row: &SnapshotRow,
+    any_host: Option<&Name>,
+) -> Result<()> {
+    let main = row.host.as_ref().or(any_host);
+    for host in tx.hosts_with_copies_of(&row.id)?.iter().filter(|host| Some(*host) != main) {
+        changes.order_cleanup(tx, &row.id, host, None)?;
+    }
+    main.iter()
+        .try_for_each(|host| changes.order_cleanup(tx, &row.id, host, row.upload.map(|_| row.id.clone())))?;
+    tx.delete_snapshot(&row.id)
 }
 
 async fn await_cleanup(

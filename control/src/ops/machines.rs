@@ -14,10 +14,11 @@ use porthole_config::{Name, Period, Secret};
 use porthole_wire::Role;
 use porthole_wire::host::Refusal;
 
-use super::labels;
 use super::migration::{self, Destination};
+use super::{labels, shared_copies};
 use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
+use crate::images::collector;
 use crate::leader::Leader;
 use crate::random;
 use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx};
@@ -56,7 +57,8 @@ pub(crate) async fn change(hosts: &Hosts, name: Name, change: MachineChange) -> 
     update(&hosts.queue, name, change).await.map(|row| to_api(hosts, row))
 }
 
-pub(crate) async fn drain(hosts: &Hosts, name: Name) -> Result<Drained> {
+pub(crate) async fn drain(leader: &Leader, name: Name) -> Result<Drained> {
+    let hosts = &*leader.hosts;
     if !hosts.watchers.is_cluster {
         return Err(no_cluster());
     }
@@ -69,10 +71,10 @@ pub(crate) async fn drain(hosts: &Hosts, name: Name) -> Result<Drained> {
         let host = host.clone();
         move |tx, changes| {
             migration::abort_arrivals(tx, changes, &host)?;
-            Ok((tx.sandboxes_on(&host)?, tx.snapshots(None)?))
+            tx.sandboxes_on(&host)
         }
     });
-    let (rows, snapshots) = found.await?;
+    let rows = found.await?;
     let count = rows.len();
     let send = |row: SandboxRow| async move {
         let name = format!("{}/{}", row.name.tenant, row.name.name);
@@ -84,8 +86,10 @@ pub(crate) async fn drain(hosts: &Hosts, name: Name) -> Result<Drained> {
     let outcomes: Vec<_> = stream::iter(rows).map(send).buffer_unordered(MOVES_AT_ONCE).collect().await;
     let mut left = BTreeMap::from_iter(outcomes.into_iter().flatten());
     let moved = (count - left.len()) as u64;
-    let snapshots = snapshots.into_iter().filter(|row| row.host == *host).filter_map(|row| row.name);
-    left.extend(snapshots.map(|name| (format!("the snapshot {name}"), "it cannot leave its host".into())));
+    left.extend(shared_copies::evacuate(hosts, host).await?);
+    if let Err(error) = collector::collect(hosts, leader.settings().images.keep_unused).await {
+        tracing::warn!(%error, "cannot collect a drained host's images");
+    }
     Ok(Drained { moved, left })
 }
 
@@ -116,10 +120,10 @@ pub(crate) async fn remove(queue: &Arc<WriteQueue>, name: Name, force: bool) -> 
         for row in tx.sandboxes_in_migration()?.into_iter().filter(|row| [row.host.as_ref(), row.destination()].contains(&Some(&name))) {
             migration::abort(tx, changes, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
         }
-        let (rows, snapshots) = (tx.sandboxes_on(&name)?, tx.snapshots(None)?.iter().filter(|row| row.host == name).count());
+        let (rows, snapshots) = (tx.sandboxes_on(&name)?, tx.snapshots_on(&name)?.iter().filter(|row| !row.is_archived()).count());
         if !force && rows.len() + snapshots > 0 {
             return Err(Error::Conflict(format!(
-                "`{name}` still has sandboxes ({}) or snapshots ({snapshots}): drain it and delete the snapshots, or give up their disks with --force",
+                "`{name}` still has sandboxes ({}) or snapshots ({snapshots}): drain it, or give up their disks with --force",
                 rows.len()
             )));
         }

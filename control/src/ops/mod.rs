@@ -21,6 +21,7 @@ pub(crate) mod quarantine;
 pub(crate) mod rule_suggestions;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
+pub(crate) mod shared_copies;
 pub(crate) mod signing;
 pub(crate) mod ssh;
 pub(crate) mod tenants;

@@ -37,7 +37,7 @@ pub(crate) use self::tables::policies::RevisionRow;
 pub(crate) use self::tables::positions::new_position;
 pub(crate) use self::tables::search::Search;
 pub(crate) use self::tables::secrets::SecretRow;
-pub(crate) use self::tables::snapshots::SnapshotRow;
+pub(crate) use self::tables::snapshots::{SnapshotRow, Upload};
 pub(crate) use self::tables::ssh_keys::SshKeyRow;
 pub(crate) use self::tables::statuses::StatusReport;
 pub(crate) use self::tables::tokens::TokenRow;

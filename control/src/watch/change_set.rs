@@ -99,6 +99,11 @@ impl ChangeSet {
         Ok(())
     }
 
+    /// Orders a host to delete the archive's object of a snapshot or an image, and any files that it has under that id.
+    pub(crate) fn order_object_deletion(&mut self, tx: &Tx<'_>, id: &SandboxId, host: &Name) -> Result<()> {
+        self.order_cleanup(tx, id, host, Some(id.clone()))
+    }
+
     /// Call after a machine has joined, changed or been removed.
     pub(crate) fn update_machines(&mut self, tx: &Tx<'_>) -> Result<()> {
         tx.machines().map(|machines| self.machines = Some(machines))

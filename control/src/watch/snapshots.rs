@@ -92,7 +92,7 @@ fn gateway_snapshot(tx: &Tx<'_>, host: &Name, grants: &mut Grants) -> Result<Vec
     let root = GatewayChange::Authority(tx.authority(Purpose::Interception)?.into());
     let mut snapshot = vec![root, GatewayChange::Ceiling(tx.ceiling()?)];
     snapshot.extend(tx.pending_cleanups(host)?.into_iter().map(|(id, _)| GatewayChange::SandboxDeleted(id)));
-    let taken = tx.snapshots(None)?.into_iter().filter(|row| row.host == *host);
+    let taken = tx.snapshots_on(host)?.into_iter();
     snapshot.extend(taken.map(|row| GatewayChange::Snapshot { id: row.id, of: row.sandbox }));
     let mut machine = MachineChanges::default();
     tx.loaded_sandboxes_on(host)?.iter().try_for_each(|row| machine.add_sandbox(tx, row))?;

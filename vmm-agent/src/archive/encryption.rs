@@ -1,4 +1,4 @@
-//! Encrypts archived sandboxes with age, using the archive key as the passphrase. Unlike a public key, a
+//! Encrypts the objects in the archive with age, using the archive key as the passphrase. Unlike a public key, a
 //! passphrase also authenticates the writer.
 
 use std::io::Cursor;
@@ -18,7 +18,7 @@ const WORK_FACTOR: u8 = 1;
 const MAX_HEADER_BYTES: u64 = 1 << 10;
 
 /// The caller must shut the returned writer down, which writes the final chunk.
-pub(crate) async fn encrypt<W: AsyncWrite + Unpin>(
+pub(super) async fn encrypt<W: AsyncWrite + Unpin>(
     key: &ArchiveKey,
     output: W,
 ) -> Result<impl AsyncWrite + Unpin + use<W>> {
@@ -29,7 +29,7 @@ pub(crate) async fn encrypt<W: AsyncWrite + Unpin>(
 }
 
 /// The returned reader yields only authenticated bytes, and fails if the file was modified or truncated.
-pub(crate) async fn decrypt<R: AsyncRead + Unpin>(
+pub(super) async fn decrypt<R: AsyncRead + Unpin>(
     key: &ArchiveKey,
     mut input: R,
 ) -> Result<impl AsyncRead + Unpin + use<R>> {

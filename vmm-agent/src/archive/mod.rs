@@ -1,23 +1,31 @@
-//! Storage for archived sandboxes: a shared folder or an S3 bucket. Each object is one transfer archive,
-//! named by its sandbox id and migration id.
+//! Storage for archived sandboxes, snapshots and images: a shared folder or an S3 bucket. A sandbox's object is named by
+//! its id and its migration's. A snapshot or an image has one id, which stands for both.
 
-pub(crate) mod encryption;
+mod encryption;
 mod s3;
 mod s3_credentials;
 
 use std::path::PathBuf;
 use std::pin::Pin;
+use std::time::Duration;
 
 use porthole_config::{SandboxId, settings};
-use porthole_wire::migration::MigrationId;
+use porthole_wire::migration::{ArchiveKey, MigrationId};
 use tokio::fs::{self, File};
-use tokio::io::{AsyncRead, BufReader};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::timeout;
 
 use crate::error::{Context, Result};
 use crate::resources::storage::{self, ignore_not_found};
 use crate::trust::Roots;
 
 const BUFFER_BYTES: usize = 256 << 10;
+const PIPE_BYTES: usize = 1 << 20;
+/// How long the archive has to send an object's header, or to take its last bytes.
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(crate) type Input = Pin<Box<dyn AsyncRead + Send>>;
+pub(crate) type Output = Pin<Box<dyn AsyncWrite + Send>>;
 
 pub(crate) enum Archive {
     /// The host never creates this folder, because a missing folder may be a missing mount.
@@ -33,8 +41,26 @@ impl Archive {
         })
     }
 
-    /// The object is durable once this succeeds.
-    pub(crate) async fn put(&self, name: &str, contents: impl AsyncRead + Unpin) -> Result<()> {
+    /// `write` produces the contents, and hands its argument back. The object is durable once this succeeds.
+    pub(crate) async fn put_encrypted<F: Future<Output = Result<Output>>>(
+        &self,
+        name: &str,
+        key: &ArchiveKey,
+        write: impl FnOnce(Output) -> F,
+    ) -> Result<()> {
+        let (output, input) = tokio::io::duplex(PIPE_BYTES);
+        let write = async {
+            let mut output = write(Box::pin(encryption::encrypt(key, output).await?)).await?;
+            Ok(timeout(TIMEOUT, output.shutdown()).await??)
+        };
+        tokio::try_join!(self.put(name, input), write).map(drop)
+    }
+
+    pub(crate) async fn get_decrypted(&self, name: &str, key: &ArchiveKey) -> Result<Input> {
+        Ok(Box::pin(timeout(TIMEOUT, encryption::decrypt(key, self.get(name).await?)).await??))
+    }
+
+    async fn put(&self, name: &str, contents: impl AsyncRead + Unpin) -> Result<()> {
         let put = async {
             match self {
                 Self::Folder(folder) => {
@@ -50,8 +76,8 @@ impl Archive {
         put.await.with_context(|| format!("cannot write {name} to the archive"))
     }
 
-    pub(crate) async fn get(&self, name: &str) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
-        let contents: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
+    pub(crate) async fn get(&self, name: &str) -> Result<Input> {
+        let contents: Result<Input> = match self {
             Self::Folder(folder) => {
                 File::open(folder.join(name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
             }

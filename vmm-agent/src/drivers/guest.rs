@@ -91,23 +91,8 @@ impl Guest {
         Ok(())
     }
 
-    /// Reserves disk space before a large write, so that concurrent writers cannot count on the same space.
     pub(crate) fn reserve_disk(&self, bytes: u64) -> Result<Reservation> {
-        let reserve = || {
-            let free = storage::free_space(&self.folder)?.saturating_sub(DISK_HEADROOM);
-            Result::<_>::Ok(self.host.disk.reserve(bytes.max(1), free))
-        };
-        if let Ok(reservation) = reserve()? {
-            return Ok(reservation);
-        }
-        self.host.boot_snapshots.free_disk_space();
-        reserve()?.map_err(|spare| {
-            let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
-            let reason = format!(
-                "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"
-            );
-            Refusal::DiskFull(reason).into()
-        })
+        self.host.reserve_disk(&self.folder, bytes)
     }
 
     /// Gives the VM a new console. Also returns the end that its VMM is to write to.
@@ -150,5 +135,24 @@ impl HostResources {
             snapshot_memories: Default::default(),
             disk: Default::default(),
         }
+    }
+
+    /// Reserves disk space before a large write, so that concurrent writers cannot count on the same space.
+    pub(crate) fn reserve_disk(&self, folder: &Path, bytes: u64) -> Result<Reservation> {
+        let reserve = || {
+            let free = storage::free_space(folder)?.saturating_sub(DISK_HEADROOM);
+            Result::<_>::Ok(self.disk.reserve(bytes.max(1), free))
+        };
+        if let Ok(reservation) = reserve()? {
+            return Ok(reservation);
+        }
+        self.boot_snapshots.free_disk_space();
+        reserve()?.map_err(|spare| {
+            let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
+            let reason = format!(
+                "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"
+            );
+            Refusal::DiskFull(reason).into()
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! The transfer archive: a sandbox serialised as one byte stream, for another host or for the archive.
+//! The transfer archive: a sandbox or snapshot serialised as one byte stream, for another host or for the archive.
 //!
 //! The stream is a sequence of items. Each item is two lengths (4 bytes each, big-endian), then JSON of the
 //! first length, then data of the second. The reader is root and the writer may be compromised, so the reader
@@ -7,6 +7,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 
 use super::vm::files;
-use crate::drivers::guest::Guest;
+use crate::drivers::guest::{Guest, HostResources};
 use crate::error::{Context, Result, ensure, with_timeout};
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
@@ -28,7 +29,7 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Item {
-    /// Always the first item.
+    /// The first item of a sandbox.
     #[serde(rename = "Label")]
     Header(Header),
     /// Starts a file. A file that was sent earlier under the same name is truncated.
@@ -71,9 +72,9 @@ impl ArchiveWriter<'_> {
         with_timeout(TIMEOUT, write).await.context("cannot send the transfer archive")
     }
 
-    pub(crate) async fn add_files(&mut self, guest: &Guest, names: Vec<String>) -> Result<()> {
+    pub(crate) async fn add_files(&mut self, folder: &Path, names: Vec<String>) -> Result<()> {
         for name in names {
-            let file = Arc::new(File::open(guest.folder.join(&name))?);
+            let file = Arc::new(File::open(folder.join(&name))?);
             let metadata = file.metadata()?;
             let is_writable =
                 metadata.mode() & 0o020 != 0 || (metadata.uid() != 0 && metadata.mode() & 0o200 != 0);
@@ -96,6 +97,16 @@ impl ArchiveReader<'_> {
     /// Writes incoming files to the guest's folder and flushes them. Returns the first item that is not
     /// `File` or `Data`.
     pub(crate) async fn next(&mut self, guest: &Guest) -> Result<(Item, Vec<u8>)> {
+        self.next_into(&guest.host, &guest.folder, Some(guest.uid)).await
+    }
+
+    /// Like [`Self::next`], for any folder. Without a `writer`'s uid, every file is read-only.
+    pub(crate) async fn next_into(
+        &mut self,
+        host: &HostResources,
+        folder: &Path,
+        writer: Option<u32>,
+    ) -> Result<(Item, Vec<u8>)> {
         let mut open: Option<(Arc<File>, u64)> = None;
         loop {
             let read = with_timeout(TIMEOUT, self.read()).await;
@@ -104,7 +115,7 @@ impl ArchiveReader<'_> {
                 let (file, size) = open.clone().context("there is data for no file")?;
                 let end = offset.saturating_add(data.len() as u64);
                 ensure!(end <= size, "there is data beyond a file's end");
-                let _space = guest.reserve_disk(data.len() as u64)?;
+                let _space = host.reserve_disk(folder, data.len() as u64)?;
                 spawn_blocking(move || file.write_all_at(&data, offset)).await??;
                 continue;
             }
@@ -112,7 +123,7 @@ impl ArchiveReader<'_> {
                 spawn_blocking(move || file.sync_all()).await??;
             }
             let Item::File { name, size, is_writable } = item else { return Ok((item, data)) };
-            open = Some((create(guest, &name, size, is_writable)?.into(), size));
+            open = Some((create(folder, &name, size, writer.filter(|_| is_writable))?.into(), size));
         }
     }
 
@@ -144,14 +155,14 @@ fn next_chunk(file: &File, mut from: u64) -> io::Result<Option<(u64, Vec<u8>)>> 
     }
 }
 
-fn create(guest: &Guest, name: &str, size: u64, is_writable: bool) -> Result<File> {
+fn create(folder: &Path, name: &str, size: u64, writer: Option<u32>) -> Result<File> {
     ensure!(files::is_portable(name), "{name:?} is not one of a VM's files");
-    let path = guest.folder.join(name);
-    let folder = path.parent().unwrap_or(&guest.folder);
+    let path = folder.join(name);
+    let folder = path.parent().unwrap_or(folder);
     fs::create_dir_all(folder)?;
     let file = File::create(&path)?;
     file.set_len(size)?;
-    if is_writable { files::make_writable(&path, guest.uid) } else { files::make_read_only(&path) }?;
+    writer.map_or_else(|| files::make_read_only(&path), |uid| files::make_writable(&path, uid))?;
     File::open(folder)?.sync_all()?;
     Ok(file)
 }

@@ -3,6 +3,7 @@
 //! Each tenant has a folder with `blobs/DIGEST` and `unpacked/DIGEST`. Blobs are kept, so that another image with the
 //! same layers, or another host, need not download them. Everything appears by a rename, once it is complete.
 
+mod archiving;
 mod collection;
 mod pins;
 pub(crate) mod server;
@@ -82,7 +83,8 @@ impl ImageCache {
         self.folder.join(tenant.as_str()).join(BLOBS).join(digest.hex())
     }
 
-    fn scratch(&self) -> io::Result<TempDir> {
+    /// A folder that does not outlive this host process.
+    pub(crate) fn scratch(&self) -> io::Result<TempDir> {
         fs::create_dir_all(self.folder.join(SCRATCH))?;
         TempDir::new_in(self.folder.join(SCRATCH))
     }

@@ -12,20 +12,22 @@ use porthole_images::manifest::{MAX_DOCUMENT_BYTES, Manifest};
 use porthole_images::source::Source;
 use porthole_runtime::{drain, json_lines};
 use porthole_wire::host::Refusal;
-use porthole_wire::images::{ImageAnswer, ImageId, ImageRequest, MAX_LINE_BYTES, Purpose};
+use porthole_wire::images::{ArchivedImage, ImageAnswer, ImageId, ImageRequest, MAX_LINE_BYTES, Purpose};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::block_in_place;
 use tokio_util::io::SyncIoBridge;
 
 use super::pins::Pin;
-use super::{ImageCache, collection};
+use super::{ImageCache, archiving, collection};
+use crate::archive::Archive;
 use crate::error::{Context, Result, bail, ensure};
 
 /// Returns control's end of a new connection. `has_vmm` tells whether this host can run VMs.
 pub(crate) fn accept(
     cache: Arc<ImageCache>,
+    archive: Result<Arc<Archive>, Refusal>,
     has_vmm: fn() -> bool,
     on_collected: impl Fn() + Send + Sync + 'static,
 ) -> Result<OwnedFd> {
@@ -33,6 +35,7 @@ pub(crate) fn accept(
     let control = BufReader::new(ours);
     let session = Session {
         cache,
+        archive,
         control,
         has_vmm,
         on_collected: Box::new(on_collected),
@@ -46,6 +49,7 @@ pub(crate) fn accept(
 
 struct Session {
     cache: Arc<ImageCache>,
+    archive: Result<Arc<Archive>, Refusal>,
     control: BufReader<UnixStream>,
     has_vmm: fn() -> bool,
     /// Called when unused images have been deleted.
@@ -96,6 +100,22 @@ impl Session {
             ImageRequest::Put { tenant, blob } => {
                 block_in_place(|| cache.store(&tenant, &blob, SyncIoBridge::new(&mut self.control)))?
             }
+            ImageRequest::Upload(image) => {
+                let (manifest, _) = self.pin(&image)?;
+                let missing = cache.missing_blobs(&image.tenant, &manifest);
+                if !missing.is_empty() {
+                    return Ok(Some(ImageAnswer::Missing(missing)));
+                }
+                archiving::upload(&cache, &*self.archive.clone()?, &image, &manifest).await?
+            }
+            ImageRequest::Fetch(image) => {
+                let (manifest, preparing) = self.pin(&image)?;
+                // Many creations may ask at once, and only the first need download.
+                let _turn = preparing.lock().await;
+                if !cache.missing_blobs(&image.tenant, &manifest).is_empty() {
+                    archiving::fetch(&cache, &*self.archive.clone()?, &image, &manifest).await?
+                }
+            }
             ImageRequest::Retain(wanted) => {
                 block_in_place(|| {
                     collection::collect(&cache, &wanted.into_iter().collect(), self.opened_at)
@@ -104,6 +124,19 @@ impl Session {
             }
         }
         Ok(Some(ImageAnswer::Done))
+    }
+
+    /// Keeps the image's blobs for as long as this connection lasts. Returns its manifest, and the lock that is held while
+    /// blobs are added.
+    fn pin(&mut self, image: &ArchivedImage) -> Result<(Manifest, Arc<Mutex<()>>)> {
+        let manifest = Manifest::parse(image.manifest.clone())?;
+        let pin = self
+            .cache
+            .pins
+            .pin(&ImageId { tenant: image.tenant.clone(), digest: manifest.digest.clone() }, &manifest);
+        let preparing = Arc::clone(&pin.preparing);
+        self.pins.push(pin);
+        Ok((manifest, preparing))
     }
 
     async fn prepare(

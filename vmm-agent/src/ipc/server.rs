@@ -46,7 +46,13 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                 if notifier.is_draining() {
                     continue;
                 }
-                if !matches!(request, Request::Inspect | Request::SetState(_)) {
+                if !matches!(
+                    request,
+                    Request::Inspect
+                        | Request::SetState(_)
+                        | Request::UploadSnapshot(_)
+                        | Request::FetchSnapshot(_)
+                ) {
                     notifier.subscribe(&peer, &id).await;
                 }
                 calls.spawn(async move {
@@ -63,9 +69,12 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                 if !notifier.is_draining() {
                     let host = Arc::clone(&registry.host.resources);
                     let cache = Arc::clone(&host.images);
-                    let accepted = images::server::accept(cache, drivers::has_vmm, move || {
-                        host.boot_snapshots.retain_images(|image| host.images.disk_of(image).is_ok())
-                    });
+                    let accepted = images::server::accept(
+                        cache,
+                        registry.host.archive().cloned(),
+                        drivers::has_vmm,
+                        move || host.boot_snapshots.retain_images(|image| host.images.disk_of(image).is_ok()),
+                    );
                     let (result, connection) = match accepted {
                         Ok(connection) => (Ok(Answer::Done), vec![connection]),
                         Err(error) => (Err(error.into()), Vec::new()),
@@ -109,9 +118,27 @@ async fn dispatch(
     id: &SandboxId,
     request: Request,
 ) -> Result<(Answer, Option<OwnedFd>), Refusal> {
+    let (host, done) = (&registry.host, |()| (Answer::Done, None));
+    match &request {
+        Request::UploadSnapshot(key) => {
+            return Ok(host
+                .snapshot_transfers
+                .upload(&host.resources, host.archive()?, id, key)
+                .await
+                .map(done)?);
+        }
+        Request::FetchSnapshot(key) => {
+            return Ok(host
+                .snapshot_transfers
+                .fetch(&host.resources, host.archive()?, id, key)
+                .await
+                .map(done)?);
+        }
+        _ => {}
+    }
     let handle = registry.find(id).await?;
-    let done = |()| (Answer::Done, None);
     let stream = match request {
+        Request::UploadSnapshot(_) | Request::FetchSnapshot(_) => unreachable!("these name no sandbox"),
         Request::Dial(port) => dial::dial(&handle, port).await?,
         Request::Probe(port) => dial::probe(&handle, port).await?,
         Request::Run(job) => dial::run(&handle, *job, role).await?,

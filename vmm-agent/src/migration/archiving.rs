@@ -3,17 +3,14 @@
 use porthole_config::lifecycle::State;
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::{ArchiveKey, ArchiveRecord, MigrationId};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
 use super::transfer;
-use crate::archive::encryption::{decrypt, encrypt};
 use crate::archive::object_name;
 use crate::drivers::transfer_archive::{ArchiveReader, ArchiveWriter, Item, TIMEOUT};
 use crate::error::{Context, Result, ensure};
 use crate::sandbox::Sandbox;
-
-const BUFFER_BYTES: usize = 1 << 20;
 
 /// Encrypts and uploads the sandbox, and then prepares. Any command for the sandbox cancels the upload.
 pub(super) async fn upload(sandbox: &Sandbox, migration_id: &MigrationId) -> Result<()> {
@@ -23,18 +20,15 @@ pub(super) async fn upload(sandbox: &Sandbox, migration_id: &MigrationId) -> Res
     }
     let (cancelled, key) = (sandbox.command_received.notified(), archive_key(sandbox, migration_id).await?);
     fetch_if_archived(sandbox).await?;
-    let (output, input) = tokio::io::duplex(BUFFER_BYTES);
-    let write = async move {
-        let mut output = encrypt(&key, output).await?;
+    let write = |mut output| async move {
         let writer = &mut ArchiveWriter(&mut output);
         transfer::write_header_and_files(sandbox, writer).await?;
-        writer.add(Item::End, &[]).await?;
-        Ok(timeout(TIMEOUT, output.shutdown()).await??)
+        writer.add(Item::End, &[]).await.map(|()| output)
     };
     let name = object_name(&sandbox.guest.id, migration_id);
     let conflict = || Refusal::Conflict("the sandbox was asked for while it was being archived".into());
     tokio::select! {
-        put = async { tokio::try_join!(archive.put(&name, input), write) } => put?,
+        put = archive.put_encrypted(&name, &key, write) => put?,
         () = cancelled => return Err(conflict().into()),
     };
     sandbox.record.lock().await.encrypted = Some(migration_id.clone());
@@ -56,12 +50,14 @@ pub(crate) async fn fetch_if_archived(sandbox: &Sandbox) -> Result<()> {
 async fn fetch(sandbox: &Sandbox, archive_record: &ArchiveRecord) -> Result<()> {
     // A visitor would see the text of a `Conflict`, whereas only the sandbox's owner sees that of a `Failed`.
     let archive = sandbox.host.archive().map_err(|refusal| Refusal::Failed(refusal.to_string()))?;
-    let mut input = archive.get(&object_name(&sandbox.guest.id, &archive_record.migration_id)).await?;
+    let name = object_name(&sandbox.guest.id, &archive_record.migration_id);
     // Control says whether the file is encrypted. If the file said so, a forger could skip authentication.
-    if archive_record.is_encrypted {
-        let key = archive_key(sandbox, &archive_record.migration_id).await?;
-        input = Box::pin(timeout(TIMEOUT, decrypt(&key, input)).await??);
-    }
+    let mut input = match archive_record.is_encrypted {
+        true => {
+            archive.get_decrypted(&name, &archive_key(sandbox, &archive_record.migration_id).await?).await?
+        }
+        false => archive.get(&name).await?,
+    };
     let (_, last) = transfer::read_header_and_files(sandbox, &mut ArchiveReader(&mut input)).await?;
     let is_at_end = timeout(TIMEOUT, input.read(&mut [0])).await?? == 0;
     ensure!(matches!(last, Item::End) && is_at_end, "it is damaged");

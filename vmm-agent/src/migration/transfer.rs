@@ -18,7 +18,7 @@ pub(super) async fn write_header(sandbox: &Sandbox, writer: &mut ArchiveWriter<'
 
 pub(super) async fn write_header_and_files(sandbox: &Sandbox, writer: &mut ArchiveWriter<'_>) -> Result<()> {
     write_header(sandbox, writer).await?;
-    writer.add_files(&sandbox.guest, files::portable(&sandbox.guest.folder).0).await
+    writer.add_files(&sandbox.guest.folder, files::portable(&sandbox.guest.folder).0).await
 }
 
 /// Stores the files in the sandbox's folder. Returns the header, and the first item after the files.

@@ -34,7 +34,7 @@ pub(crate) async fn change_host(call: NamedCall, Body(change): Body<MachineChang
 #[utoipa::path(post, path = "/v1/hosts/{name}/drain", tag = "hosts", params(("name" = String, Path)),
     responses((status = 200, body = Drained), Error))]
 pub(crate) async fn drain_host(call: NamedCall) -> Reply<Drained> {
-    machines::drain(&call.leader.hosts, call.name.name).await.map(Json)
+    machines::drain(&call.leader, call.name.name).await.map(Json)
 }
 
 /// Remove a machine permanently, or withdraw its invitation. With `force`, the machine's sandboxes keep their ids,

@@ -23,7 +23,7 @@ use super::{describe, settings, snapshots};
 use crate::error::{Error, Result};
 use crate::images::pull::Pull;
 use crate::leader::Leader;
-use crate::ops::{deletion, images};
+use crate::ops::{deletion, images, shared_copies};
 use crate::random;
 use crate::store::{ApiKeyRow, SandboxRow, Tx};
 
@@ -75,6 +75,9 @@ pub(crate) async fn create(
                 }
                 None => None,
             };
+            if let Some(name) = new.snapshot.clone().filter(|_| leader.hosts.watchers.is_cluster) {
+                prepare_snapshot(leader, ScopedName { tenant: tenant.clone(), name }, &new).await?;
+            }
             let (placement, image) =
                 (Arc::clone(&leader.hosts.placement), pull.as_ref().map(|pull| pull.image.clone()));
             let rows = move |tx: &Tx<'_>| {
@@ -112,7 +115,7 @@ pub(crate) async fn fork(
             (parent.name.tenant.clone(), Allocation::of(&parent.settings.spec) * names.len() as u64);
         leader.queue.read(move |tx| tx.require_room_for_sandboxes(&tenant, wanted)).await?;
         let snapshot = snapshots::take(&leader.hosts, parent).await?;
-        let temporary = snapshot.clone();
+        let temporary = snapshot.id.clone();
         let rows = move |tx: &Tx<'_>| {
             let blanks = names.into_iter().map(|name| SandboxRow {
                 shares_budgets_of: shares_budgets_of.clone(),
@@ -129,6 +132,18 @@ pub(crate) async fn fork(
         (applied?, false)
     };
     Ok(Creation { applied: applied.map(|sandboxes| Forks { sandboxes }), is_repeat })
+}
+
+/// Waits for the archive to have the snapshot, if the request may exclude the snapshot's own host.
+async fn prepare_snapshot(leader: &Leader, name: ScopedName, new: &NewSandbox) -> Result<()> {
+    let row = leader.queue.read(move |tx| tx.snapshot(&name)).await?;
+    let is_elsewhere = match &new.host {
+        Some(_) => new.host != row.host,
+        None => {
+            !new.host_labels.is_empty() && row.host.iter().all(|own| leader.hosts.placement.has_archive(own))
+        }
+    };
+    if is_elsewhere { shared_copies::upload_snapshot(&leader.hosts, &row).await } else { Ok(()) }
 }
 
 /// The sandboxes that an identical request has created, if any are left. Fails if another sandbox has one of the names.
@@ -189,6 +204,10 @@ async fn insert_and_start(
         if let (Some(pull), [SandboxRow { host: Some(host), settings, .. }]) = (pull, &rows[..]) {
             pull.finish_on(host, if settings.spec.driver.runs_vm() { Purpose::Vm } else { Purpose::Process })
                 .await?;
+        }
+        // Several rows are forks, which start where their snapshot is.
+        if let [row] = &rows[..] {
+            shared_copies::provide_snapshot(hosts, row).await?;
         }
         stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await?;
         hosts.watchers.await_statuses(rows.iter().filter_map(|row| row.host.clone())).await;

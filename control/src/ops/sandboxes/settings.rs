@@ -91,18 +91,17 @@ pub(super) fn new_row(
         None => [words, if command.is_empty() { default_command } else { command }],
     }
     .concat();
-    let mut row = match snapshot {
-        Some(snapshot) => {
-            let sets_nothing_fixed = spec == Spec { driver: spec.driver, ..Spec::default() }
-                && (cpus, memory, disk) == (None, None, None);
-            if !sets_nothing_fixed || driver.is_some_and(|driver| !driver.runs_vm()) {
-                return Err(Error::Invalid(
-                    "a snapshot determines the driver, image, command, user, working folder, mounts, CPUs, memory and disk: leave them out"
-                        .into(),
-                ));
-            }
-            tx.snapshot(&blank.name.sibling(&snapshot))?.initialise_child(blank)
-        }
+    let sets_nothing_fixed =
+        spec == Spec { driver: spec.driver, ..Spec::default() } && (cpus, memory, disk) == (None, None, None);
+    if snapshot.is_some() && (!sets_nothing_fixed || driver.is_some_and(|driver| !driver.runs_vm())) {
+        return Err(Error::Invalid(
+            "a snapshot determines the driver, image, command, user, working folder, mounts, CPUs, memory and disk: leave them out"
+                .into(),
+        ));
+    }
+    let snapshot = snapshot.map(|name| tx.snapshot(&blank.name.sibling(&name))).transpose()?;
+    let mut row = match &snapshot {
+        Some(snapshot) => snapshot.initialise_child(blank),
         None => SandboxRow { settings: SandboxSettings { spec, ..blank.settings }, ..blank },
     };
     row.settings.host_labels.extend(host_labels);
@@ -110,15 +109,22 @@ pub(super) fn new_row(
         (policy.map(Some), as_patch(labels), as_patch(env), as_patch(secrets));
     let change = SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper };
     apply(tx, change, &mut row)?;
-    match (&row.host, host) {
-        (Some(own), Some(named)) if *own != named => {
-            return Err(Error::Conflict(format!(
-                "the snapshot is on `{own}`: create the sandbox there, and move it"
-            )));
+    row.host = match snapshot {
+        Some(snapshot) if !snapshot.is_archived() && host.is_some() && host != snapshot.host => {
+            return Err(Error::Conflict("the snapshot is not on that host, nor in the archive".into()));
         }
-        (Some(_), _) => {}
-        (None, named) => row.host = Some(placement.choose(&row, named.as_ref(), &[])?),
-    }
+        Some(snapshot) if !snapshot.is_archived() => snapshot.host,
+        // The snapshot's own host need not fetch it.
+        _ => match row
+            .host
+            .take()
+            .filter(|_| host.is_none())
+            .map(|own| placement.choose(&row, Some(&own), &[]))
+        {
+            Some(Ok(own)) => Some(own),
+            _ => Some(placement.choose(&row, host.as_ref(), &[])?),
+        },
+    };
     Ok(row)
 }
 

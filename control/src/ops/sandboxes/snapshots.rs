@@ -16,8 +16,9 @@ use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Snapshot>> {
     let rows = queue.read(move |tx| tx.snapshots(Some(&tenant))).await?;
-    let to_api = |SnapshotRow { name, inherited, created_at, host, .. }| {
-        Some(Snapshot { name: name?, sandbox: inherited.parent, host, created_at })
+    let to_api = |row: SnapshotRow| {
+        let (archived, SnapshotRow { name, inherited, created_at, host, .. }) = (row.is_archived(), row);
+        Some(Snapshot { name: name?, sandbox: inherited.parent, host, archived, created_at })
     };
     Ok(rows.into_iter().filter_map(to_api).collect())
 }
@@ -38,15 +39,16 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
         move |tx| require_room(tx).and_then(|()| tx.name_snapshot(&id, &name))
     });
     if let Err(error) = named.await {
-        return deletion::delete_snapshot(hosts, row).await.and(Err(error));
+        return deletion::delete_snapshot(hosts, row.id).await.and(Err(error));
     }
-    Ok(Snapshot { name, sandbox, host: row.host, created_at: row.created_at })
+    hosts.upload_wanted.notify_one();
+    Ok(Snapshot { name, sandbox, host: row.host, archived: false, created_at: row.created_at })
 }
 
 pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Named>> {
     let named = Named { name: name.name.clone() };
     let row = hosts.queue.read(move |tx| tx.snapshot(&name)).await?;
-    Ok(deletion::delete_snapshot(hosts, row).await?.with(named))
+    Ok(deletion::delete_snapshot(hosts, row.id).await?.with(named))
 }
 
 /// Takes a snapshot that has no name yet. The row is written before the files, so that a crash leaves no orphaned files.
@@ -66,22 +68,19 @@ pub(crate) async fn take(hosts: &Hosts, parent: SandboxRow) -> Result<SnapshotRo
     }
     let parent = migration::await_finished(hosts, parent).await?;
     let host = hosts.assign(parent.clone(), None).await?;
-    let row = hosts.queue.transact(|tx| {
-        let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host));
-        tx.insert_snapshot(&tenant, &row).map(|()| row)
-    });
-    let row = row.await?;
+    let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host.clone()));
+    let row = hosts.queue.transact(move |tx| tx.insert_snapshot(&tenant, &row).map(|()| row)).await?;
     let request = Request::Snapshot(row.id.clone());
-    if let Err(refusal) = hosts.clients.link(&row.host).call(&row.sandbox, request).await {
+    if let Err(refusal) = hosts.clients.link(&host).call(&row.sandbox, request).await {
         let error = match refusal {
             Refusal::NoSandbox => Error::Conflict("the sandbox has just been moved or deleted".into()),
             refusal => refusal.into(),
         };
-        return deletion::delete_snapshot(hosts, row).await.and(Err(error));
+        return deletion::delete_snapshot(hosts, row.id).await.and(Err(error));
     }
-    let applied = hosts.queue.apply(|_, changes| {
+    let applied = hosts.queue.apply(move |_, changes| {
         let snapshot = GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() };
-        changes.on(&row.host).gateway.push(snapshot);
+        changes.on(&host).gateway.push(snapshot);
         Ok(row)
     });
     Ok(applied.await?.result)

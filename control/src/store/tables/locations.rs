@@ -20,7 +20,12 @@ impl Tx<'_> {
         if row.host.is_none() { self.mark_cold(&row.id, row.next_timer()) } else { Ok(()) }
     }
 
+    /// For a sandbox that is migrating from `host`, or a snapshot that is being uploaded from there.
     pub(crate) fn put_gateway_state(&self, id: &SandboxId, host: &Name, state: &GatewayState) -> Result<()> {
+        self.write(
+            "UPDATE snapshots SET gateway_state = ? WHERE id = ? AND host = ?",
+            (Json(state), id, host),
+        )?;
         let sql = "UPDATE sandboxes SET belongings = ? WHERE id = ? AND host = ? AND ticket IS NOT NULL";
         self.write_cached(sql, (Json(state), id, host)).map(drop)
     }

@@ -57,8 +57,9 @@ impl Tx<'_> {
         self.write(sql, values)
     }
 
-    /// Also deletes the machine's invitation, snapshots and pending cleanups.
+    /// Also deletes the machine's invitation and pending cleanups, and its snapshots that are not in the archive.
     pub(crate) fn delete_machine(&self, name: &Name) -> Result<()> {
+        self.release_archived_snapshots(name)?;
         for rows in [
             "machines WHERE name",
             "invitations WHERE name",

@@ -16,6 +16,7 @@ pub(crate) mod ssh_keys;
 pub(crate) mod statuses;
 pub(crate) mod tokens;
 
+mod archived_images;
 mod certificates;
 mod cold_sandboxes;
 mod events;

@@ -18,8 +18,8 @@ impl Tx<'_> {
         self.require_policy_of(row)?;
         self.reallocate(&row.name.tenant, Allocation::default(), Allocation::of(&row.settings.spec))?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
-                   ports, policy, bindings, sleep, host_labels, host, budget_owner, is_public, restriction)
-                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+                   ports, policy, bindings, sleep, host_labels, host, budget_owner, is_public, restriction, belongings)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let values = (
             &row.id,
             &row.name,
@@ -41,6 +41,7 @@ impl Tx<'_> {
                 row.shares_budgets_of.as_ref(),
                 row.is_public,
                 row.settings.restriction.as_ref().map(Json),
+                row.gateway_state.as_ref().map(Json),
             ),
         );
         self.send(sql, values)?;

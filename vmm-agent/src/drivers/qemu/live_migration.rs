@@ -76,7 +76,7 @@ pub(crate) async fn send(
         forward(&mut memory, writer, STEP_BYTES).await?;
     }
     vm.run("stop").await?;
-    writer.add_files(guest, vec![top]).await?;
+    writer.add_files(&guest.folder, vec![top]).await?;
     let forward_rest = async {
         while forward(&mut memory, writer, u64::MAX).await? {}
         Ok(())
@@ -131,12 +131,12 @@ async fn send_frozen_disk(
     let _space = guest.reserve_disk(layers::space_to_freeze(&disk))?;
     let (freeze, merged) = layers::prepare_to_freeze(&mut disk, vm, guest.uid, shape.disk).await?;
     let top = disk::name(*disk.layers.last().context("the VM has no disk")?);
-    writer.add_files(guest, vec![top.clone()]).await?;
+    writer.add_files(&guest.folder, vec![top.clone()]).await?;
     vm.execute("blockdev-snapshot", freeze).await?;
     layers::seal_frozen(&mut disk, &merged)?;
     let (mut others, _) = files::portable(&guest.folder);
     others.retain(|name| *name != top);
-    writer.add_files(guest, others).await.map(|()| top)
+    writer.add_files(&guest.folder, others).await.map(|()| top)
 }
 
 /// Forwards about `bytes` of the migration stream, or less if it goes idle. Returns `false` at the stream's
