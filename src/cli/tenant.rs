@@ -7,17 +7,23 @@ use std::str::FromStr;
 use anyhow::Result;
 use clap::{ArgGroup, Args, Subcommand};
 use http::Method;
-use porthole_api::model::{QuotaChange, TenantUsage};
+use porthole_api::model::{Named, QuotaChange, TenantUsage};
 use porthole_config::quota::Quota;
 use porthole_config::{Name, Size};
 
 use super::context::Context;
-use crate::output::{cells, or_dash};
+use crate::output::{cells, or_dash, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Set a tenant's quota, and create the tenant if it is new. `none` removes a limit
     Set(Set),
+    /// Delete a tenant with its keys, sandboxes, snapshots, images, policies, plugins, secrets and log. This cannot be undone
+    #[command(visible_alias = "rm")]
+    Delete {
+        /// The tenant
+        name: Name,
+    },
 }
 
 #[derive(Args)]
@@ -58,7 +64,21 @@ impl<T: FromStr> FromStr for Limit<T> {
 
 impl Command {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let Self::Set(Set { name, sandboxes, memory, disk, images, snapshots, calls_per_second }) = self;
+        match self {
+            Self::Set(set) => set.run(context).await,
+            Self::Delete { name } => {
+                let (client, path) = (context.client()?, format!("/v1/tenants/{name}"));
+                let deleted =
+                    with_spinner(format!("deleting {name}"), client.call(Method::DELETE, &path)).await?;
+                context.output.confirm(&deleted, |_: &Named| format!("the tenant {name} is deleted"))
+            }
+        }
+    }
+}
+
+impl Set {
+    async fn run(self, context: &Context) -> Result<()> {
+        let Self { name, sandboxes, memory, disk, images, snapshots, calls_per_second } = self;
         let change = QuotaChange {
             sandboxes: sandboxes.map(|limit| limit.0),
             memory: memory.map(|limit| limit.0),

@@ -23,6 +23,7 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::cleanup(Administer).urgent(), routes!(access::revoke_api_key)),
         (Rule::read(Read), routes!(access::list_tenants)),
         (Rule::change(Operate), routes!(access::change_quota)),
+        (Rule::cleanup(Operate).urgent(), routes!(access::delete_tenant)),
         (Rule::read(Administer), routes!(access::read_audit)),
         (Rule::read(Read), routes!(approvals::list_approvals)),
         (Rule::read(Read), routes!(approvals::get_approval)),

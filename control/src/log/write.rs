@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::log::{Entry, ModelUsage};
-use porthole_config::{SandboxId, ScopedName, Size};
+use porthole_config::{Name, SandboxId, ScopedName, Size};
 use porthole_wire::watch::{LogBatch, SandboxLog};
 use rusqlite::types::Value;
 
 use crate::error::Result;
 use crate::store::sql::Database;
-use crate::store::sql::row::Json;
+use crate::store::sql::row::{Json, Row};
 use crate::store::{Durability, Labels};
 
 /// Small enough that a trim never delays a batch for long.
@@ -115,6 +115,24 @@ impl Writer {
             let limit = ago(TALLY_RETENTION);
             database.send(&format!("DELETE FROM token_tallies WHERE sandbox_id IN ({expired})"), [limit])?;
             database.send("DELETE FROM tallies WHERE deleted_at < ?", [limit])
+        })
+    }
+
+    /// Deletes a tenant's next entries after an id, and returns the last one's id. With none left, deletes its tallies.
+    pub(crate) fn purge_tenant(&mut self, tenant: &Name, after: i64) -> Result<Option<i64>> {
+        self.transact(|database| {
+            let sql = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE tenant = ? AND id > ? ORDER BY id LIMIT ?)
+                       RETURNING id, octet_length(event) AS size";
+            let read = |row: &Row<'_>| Ok((row.get::<i64>("id")?, row.get::<i64>("size")?));
+            let (ids, sizes): (Vec<_>, Vec<_>) =
+                database.write_returning(sql, (tenant, after, MAX_TRIMMED_AT_ONCE), read)?.into_iter().unzip();
+            add_to_totals(database, 0, -(ids.len() as i64), -sizes.iter().sum::<i64>())?;
+            if ids.is_empty() {
+                let sql = "DELETE FROM token_tallies WHERE sandbox_id IN (SELECT sandbox_id FROM tallies WHERE tenant = ?)";
+                database.send(sql, [tenant])?;
+                database.send("DELETE FROM tallies WHERE tenant = ?", [tenant])?;
+            }
+            Ok(ids.into_iter().max())
         })
     }
 

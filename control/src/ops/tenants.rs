@@ -1,14 +1,24 @@
-//! Lists tenants with their usage, and sets their quotas.
+//! Lists tenants with their usage, sets their quotas, and deletes them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use porthole_api::model::{QuotaChange, TenantUsage};
-use porthole_config::Name;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use porthole_api::model::{Applied, Named, QuotaChange, RoleInstance, TenantUsage};
+use porthole_config::lifecycle::Cause;
 use porthole_config::quota::Quota;
+use porthole_config::{Name, ScopedName};
 
-use crate::error::Result;
+use super::{deletion, quarantine};
+use crate::error::{Error, Result};
+use crate::leader::Leader;
 use crate::log_collector::LogCollector;
+use crate::store::{SandboxRow, Search, Tx};
+use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
+
+const SANDBOXES_PER_PAGE: u32 = 256;
+const DELETIONS_AT_ONCE: usize = 16;
 
 /// Lists the tenant that the caller's key is `confined_to`, or else all tenants.
 pub(crate) async fn list(collector: &LogCollector, confined_to: Option<Name>) -> Result<Vec<TenantUsage>> {
@@ -43,4 +53,87 @@ pub(crate) async fn change_quota(
         tx.set_quota(&tenant, quota).map(|()| quota)
     });
     changed.await
+}
+
+/// First takes the tenant's access away, and deletes the tenant itself last. So a call that fails can be repeated.
+pub(crate) async fn delete(leader: &Leader, name: Name) -> Result<Applied<Named>> {
+    let Leader { queue, hosts, collector, .. } = leader;
+    let tenant = name.clone();
+    let mut unconfirmed = queue.apply(move |tx, changes| lock_out(tx, changes, &tenant)).await?.unconfirmed;
+    unconfirmed.extend(delete_sandboxes(leader, &name).await?);
+    let tenant = name.clone();
+    for snapshot in queue.read(move |tx| tx.snapshots(Some(&tenant))).await? {
+        unconfirmed.extend(deletion::delete_snapshot(hosts, snapshot.id).await?.unconfirmed);
+    }
+
+    queue.publisher.departures.forget(&name);
+    collector.catch_up().await;
+    let mut next = Some(0);
+    while let Some(after) = next {
+        let tenant = name.clone();
+        next = collector.log.write(move |log| log.purge_tenant(&tenant, after)).await?;
+    }
+
+    let deleted = queue.apply(move |tx, changes| {
+        lock_out(tx, changes, &name)?;
+        if !tx.count_by_state(Some(&name))?.is_empty() || !tx.snapshots(Some(&name))?.is_empty() {
+            return Err(Error::Conflict(
+                "the tenant has just been given a sandbox or a snapshot; try again".into(),
+            ));
+        }
+        let secrets = tx.secrets(&name)?;
+        tx.delete_tenant(&name)?;
+        // A gateway that has missed a sandbox's deletion may still have its secrets.
+        let scoped = secrets.into_iter().map(|secret| ScopedName { tenant: name.clone(), name: secret.name });
+        Vec::from_iter(scoped).iter().try_for_each(|secret| changes.update_secret(tx, secret))?;
+        tx.compiler.keep_only(&tx.plugin_digests()?).map(|()| Named { name })
+    });
+    let mut deleted = deleted.await?;
+    hosts.image_released.notify_one();
+    deleted.unconfirmed =
+        BTreeSet::from_iter(unconfirmed.into_iter().chain(deleted.unconfirmed)).into_iter().collect();
+    Ok(deleted)
+}
+
+/// Revokes the tenant's keys, and leaves it no quota for anything new.
+fn lock_out(tx: &Tx<'_>, changes: &mut ChangeSet, tenant: &Name) -> Result<()> {
+    tx.require_tenant(tenant)?;
+    if *tenant == Name::default_tenant() {
+        return Err(Error::Conflict(format!("the tenant `{tenant}` cannot be deleted")));
+    } else if let Some(ceiling) = tx.ceiling()?.filter(|ceiling| ceiling.tenant == *tenant) {
+        return Err(Error::Conflict(format!(
+            "the tenant's policy `{}` is the ceiling: set another first",
+            ceiling.name
+        )));
+    } else if let Some(name) = tx.any_quarantined_sandbox(tenant)? {
+        return Err(quarantine::refusal(&tx.sandbox(&ScopedName { tenant: tenant.clone(), name })?));
+    }
+    tx.api_keys(Some(tenant))?.iter().try_for_each(|key| tx.revoke_api_key(&key.id))?;
+    changes.api_keys = Some(tx.api_key_fingerprints()?);
+    tx.set_quota(
+        tenant,
+        Quota { sandboxes: Some(0), images: Some(0), snapshots: Some(0), ..Quota::default() },
+    )
+}
+
+async fn delete_sandboxes(leader: &Leader, tenant: &Name) -> Result<Vec<RoleInstance>> {
+    let mut unconfirmed = BTreeSet::new();
+    loop {
+        let (tenant, search) =
+            (tenant.clone(), Search { limit: Some(SANDBOXES_PER_PAGE), ..Search::default() });
+        let page = leader.queue.read(move |tx| tx.sandboxes(&tenant, &search)).await?;
+        if page.is_empty() {
+            return Ok(unconfirmed.into_iter().collect());
+        }
+        let delete = |SandboxRow { id, .. }| {
+            let find = move |tx: &Tx<'_>| {
+                let row = tx.sandbox_with_id(&id)?;
+                row.iter().try_for_each(quarantine::require_released).map(|()| row)
+            };
+            deletion::delete_sandbox(&leader.hosts, &leader.collector.log, Cause::ApiCall, find)
+        };
+        let deleted: Vec<_> =
+            stream::iter(page).map(delete).buffer_unordered(DELETIONS_AT_ONCE).try_collect().await?;
+        unconfirmed.extend(deleted.into_iter().flat_map(|deleted| deleted.unconfirmed));
+    }
 }

@@ -28,6 +28,14 @@ impl RecentDepartures {
         self.of(host).lock().retain(|_, (_, left)| left.elapsed() < GRACE);
     }
 
+    /// Later entries of the tenant's deleted sandboxes are then dropped.
+    pub(crate) fn forget(&self, tenant: &Name) {
+        self.0
+            .lock()
+            .values()
+            .for_each(|of_host| of_host.lock().retain(|_, (name, _)| name.tenant != *tenant));
+    }
+
     pub(super) fn record(&self, SandboxRow { id, name, host, .. }: SandboxRow) {
         if let Some(host) = host {
             self.of(&host).lock().insert(id, (name, Instant::now()));

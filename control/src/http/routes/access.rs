@@ -2,7 +2,7 @@
 
 use axum::Json;
 use porthole_api::model::{
-    Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, QuotaChange, TenantUsage,
+    Applied, AuditEntry, AuditQuery, IssuedKey, Key, Named, NewKey, QuotaChange, TenantUsage,
 };
 use porthole_config::quota::Quota;
 
@@ -48,6 +48,13 @@ pub(crate) async fn list_tenants(call: Call) -> Reply<Vec<TenantUsage>> {
     request_body = QuotaChange, responses((status = 200, body = Quota), Error))]
 pub(crate) async fn change_quota(call: NamedCall, Body(change): Body<QuotaChange>) -> Reply<Quota> {
     tenants::change_quota(&call.leader.queue, call.name.name, change).await.map(Json)
+}
+
+/// Delete a tenant with its keys, sandboxes, snapshots, images, policies, plugins, secrets, events and egress log.
+#[utoipa::path(delete, path = "/v1/tenants/{name}", tag = "access", params(("name" = String, Path)),
+    responses((status = "2XX", body = Applied<Named>), Error))]
+pub(crate) async fn delete_tenant(call: NamedCall) -> Result<Applied<Named>> {
+    tenants::delete(&call.leader, call.name.name).await
 }
 
 /// List the changes of the last 90 days, newest first, with the key that made each change.

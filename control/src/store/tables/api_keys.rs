@@ -1,4 +1,4 @@
-//! Tenants and API keys. Only a key's SHA-256 digest is stored.
+//! API keys. Only a key's SHA-256 digest is stored.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,20 +16,6 @@ use crate::store::transaction::Tx;
 pub(crate) const FIRST_KEY: &str = "first";
 
 impl Tx<'_> {
-    pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
-        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| row.parsed("name"))
-    }
-
-    pub(crate) fn require_tenant(&self, name: &Name) -> Result<()> {
-        let exists = self.exists("SELECT 1 FROM tenants WHERE name = ?", [name])?;
-        exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
-    }
-
-    /// Does nothing if the tenant exists.
-    pub(super) fn add_tenant(&self, name: &Name) -> Result<()> {
-        self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [name])
-    }
-
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
         let ApiKeyRow { id, name, role, tenant, created_at, expires_at } = key;

@@ -24,4 +24,5 @@ mod locations;
 mod quotas;
 mod retention;
 mod sandboxes;
+mod tenants;
 mod token_budgets;

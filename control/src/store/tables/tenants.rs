@@ -1,0 +1,43 @@
+//! Tenants.
+
+use porthole_config::Name;
+
+use crate::error::{Error, Result};
+use crate::store::cache::ReadCache;
+use crate::store::transaction::Tx;
+
+impl Tx<'_> {
+    pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
+        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| row.parsed("name"))
+    }
+
+    pub(crate) fn require_tenant(&self, name: &Name) -> Result<()> {
+        let exists = self.exists("SELECT 1 FROM tenants WHERE name = ?", [name])?;
+        exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
+    }
+
+    /// Does nothing if the tenant exists.
+    pub(super) fn add_tenant(&self, name: &Name) -> Result<()> {
+        self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [name])
+    }
+
+    pub(crate) fn any_quarantined_sandbox(&self, tenant: &Name) -> Result<Option<Name>> {
+        self.row("SELECT name FROM sandboxes WHERE tenant = ? AND quarantined = 1 LIMIT 1", [tenant], |row| {
+            row.parsed("name")
+        })
+    }
+
+    /// The tenant must have no sandbox, snapshot or valid key left. Its revoked keys and its audit entries stay, but
+    /// belong to no tenant, so that a later tenant of the same name does not see them.
+    pub(crate) fn delete_tenant(&self, name: &Name) -> Result<()> {
+        for table in ["events", "images", "plugins", "policies", "quotas", "secrets"] {
+            self.write_cached(&format!("DELETE FROM {table} WHERE tenant = ?"), [name])?;
+        }
+        self.cache.replace(ReadCache { has_uncommitted_changes: true, ..ReadCache::default() });
+        self.write("UPDATE api_keys SET tenant = NULL WHERE tenant = ? AND revoked = 1", [name])?;
+        let sql =
+            "UPDATE audit SET tenant = NULL, detail = ? || coalesce(': ' || detail, '') WHERE tenant = ?";
+        self.write(sql, (format!("in the deleted tenant {name}"), name))?;
+        self.write("DELETE FROM tenants WHERE name = ?", [name])
+    }
+}
