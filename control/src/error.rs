@@ -35,6 +35,8 @@ pub(crate) enum Error {
     TooManyCalls(usize),
     #[error("this is refused for the tenant `{0}`: {1}")]
     QuotaExceeded(Name, String),
+    #[error("{0}")]
+    DomainUnproven(String),
     #[error("the tenant's keys can make {0} calls a second; wait, and try again")]
     RateExceeded(u32),
     #[error("too many calls are waiting, and nothing was changed; try again")]

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use hickory_resolver::TokioResolver;
 use http::Uri;
 use porthole_config::settings::Settings;
 use porthole_images::registry::Dialer;
@@ -21,6 +22,7 @@ pub(crate) struct Installation {
     pub(crate) postgres: Option<PostgresConfig>,
     pub(crate) api_certificates: ApiCertificates,
     pub(crate) registry_dialer: Dialer,
+    pub(crate) resolver: TokioResolver,
     pub(crate) approval_webhook: Option<(Uri, HttpClient<String>)>,
     pub(crate) log_exporter: Option<Exporter>,
     /// The dashboard's identity provider.

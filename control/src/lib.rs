@@ -52,7 +52,7 @@ use porthole_images::registry::Dialer;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::{self, RoleProcess};
 use porthole_runtime::oidc::Provider;
-use porthole_runtime::{StateDir, tls};
+use porthole_runtime::{StateDir, outbound, tls};
 use porthole_wire::Role;
 use tokio::task::{JoinSet, block_in_place};
 
@@ -96,6 +96,7 @@ impl Control {
         let acme = settings.acme.as_ref().map(AcmeClient::new).transpose()?.map(Arc::new);
         let api_certificates = ApiCertificates::new(&settings.api, state)?;
         let registry_dialer = Dialer::new(&settings.gateway)?;
+        let resolver = outbound::resolver(&settings.gateway)?;
         let approval_webhook = settings.approvals.as_ref().map(|approvals| {
             let roots = tls::roots_with(&settings.gateway.extra_roots)?;
             anyhow::Ok((approvals.webhook.0.0.clone(), tls::http_client(tls::client_config(roots))))
@@ -114,6 +115,7 @@ impl Control {
             postgres,
             api_certificates,
             registry_dialer,
+            resolver,
             approval_webhook,
             log_exporter,
             sign_in,

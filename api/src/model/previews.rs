@@ -98,3 +98,11 @@ pub struct SshKey {
     pub fingerprint: String,
     pub key: String,
 }
+
+/// The TXT record by which a tenant proves that it controls a domain and its subdomains.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct DomainProof {
+    pub name: String,
+    /// The same for all of the tenant's domains.
+    pub value: String,
+}

@@ -53,6 +53,7 @@ impl IntoResponse for Error {
             }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
             Self::QuotaExceeded(..) => (StatusCode::FORBIDDEN, "quota_exceeded"),
+            Self::DomainUnproven(_) => (StatusCode::FORBIDDEN, "domain_unproven"),
             Self::TooManyCalls(_) | Self::RateExceeded(_) | Self::TooManyWaiting => {
                 (StatusCode::TOO_MANY_REQUESTS, "rate_limited")
             }

@@ -92,6 +92,7 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::read(Read), routes!(previews::get_port)),
         (Rule::change(Sandboxes), routes!(previews::change_port)),
         (Rule::read(Read), routes!(previews::list_requests)),
+        (Rule::read(Read), routes!(previews::get_domain_proof)),
         (Rule::cleanup(Sandboxes).without_body_timeout(), routes!(programs::exec)),
         (Rule::read(Sandboxes), routes!(programs::read_command_output)),
         (Rule::cleanup(Sandboxes), routes!(programs::start_process)),

@@ -6,6 +6,7 @@ pub(crate) mod backups;
 pub(crate) mod cold_sandboxes;
 pub(crate) mod dashboard_sessions;
 pub(crate) mod deletion;
+pub(crate) mod domain_proofs;
 pub(crate) mod egress_log;
 pub(crate) mod events;
 pub(crate) mod guest;

@@ -20,6 +20,7 @@ use porthole_runtime::token::{Claims, Issued, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
 use porthole_wire::watch::may_serve_web;
 
+use super::domain_proofs;
 use crate::auth::rights::Right;
 use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
@@ -193,6 +194,18 @@ pub(crate) async fn change_port(
         Right::Administer.require(key, "giving a port's plugin a secret")?;
     }
     change.add_domains.iter().try_for_each(|domain| check_domain(domain, &leader.settings().edge.domain))?;
+    if !change.add_domains.is_empty() {
+        let wanted = name.clone();
+        let SandboxRow { settings, .. } = queue.read(move |tx| tx.sandbox(&wanted)).await?;
+        let is_new = |domain: &&HostName| settings.ports.values().all(|port| !port.domains.contains(*domain));
+        domain_proofs::require(
+            leader,
+            key,
+            &name.tenant,
+            &Vec::from_iter(change.add_domains.iter().filter(is_new)),
+        )
+        .await?;
+    }
     validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = change_route(queue, name, move |_, row| {
         let before = count_domains(row);

@@ -2,7 +2,7 @@
 
 /// The schema's version is the number of migrations that have run. Never change a released migration's statements.
 /// Each migration runs in both databases, so use only the types INTEGER, TEXT and BLOB.
-pub(crate) const MIGRATIONS: [&str; 9] = [
+pub(crate) const MIGRATIONS: [&str; 10] = [
     include_str!("migrations/001-start.sql"),
     include_str!("migrations/002-cluster.sql"),
     include_str!("migrations/003-images.sql"),
@@ -12,6 +12,7 @@ pub(crate) const MIGRATIONS: [&str; 9] = [
     include_str!("migrations/007-quotas.sql"),
     include_str!("migrations/008-positions.sql"),
     include_str!("migrations/009-archive.sql"),
+    include_str!("migrations/010-domain-proofs.sql"),
 ];
 
 /// The PostgreSQL table that lists the migrations that have run.

@@ -1,14 +1,16 @@
 //! Routes for a sandbox's preview tokens and ports.
 
 use axum::Json;
-use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use porthole_api::model::{
+    Applied, DomainProof, Link, ListedPort, Named, NewToken, PortChange, Preview, Token,
+};
 use porthole_config::Port;
 use porthole_config::preview::RecentRequest;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, Id, NamedCall};
+use crate::http::extract::{Body, Call, Id, NamedCall};
 use crate::http::responses::{Created, Reply, created};
-use crate::ops::previews;
+use crate::ops::{domain_proofs, previews};
 
 /// Create a preview token, and a link that carries the token.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/tokens", tag = "previews", params(("name" = String, Path)),
@@ -70,4 +72,11 @@ pub(crate) async fn change_port(
     responses((status = 200, body = Vec<RecentRequest>), Error))]
 pub(crate) async fn list_requests(call: NamedCall) -> Reply<Vec<RecentRequest>> {
     previews::requests(&call.leader, call.name).await.map(Json)
+}
+
+/// Get the DNS record that must exist before the tenant can add this custom domain.
+#[utoipa::path(get, path = "/v1/domains/{domain}/proof", tag = "previews", params(("domain" = String, Path)),
+    responses((status = 200, body = DomainProof), Error))]
+pub(crate) async fn get_domain_proof(call: Call, Id(domain): Id) -> Reply<DomainProof> {
+    domain_proofs::record_for(&call.leader, call.tenant, &domain.parse()?).await.map(Json)
 }

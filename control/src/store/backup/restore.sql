@@ -6,6 +6,7 @@ INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
 INSERT OR IGNORE INTO quotas SELECT tenant, limits, '{"sandboxes":0,"memory":0,"disk":0}' FROM live.quotas
 WHERE tenant NOT IN (SELECT tenant FROM main.sandboxes);
 INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
+INSERT OR REPLACE INTO domain_proofs SELECT * FROM live.domain_proofs;
 INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
 INSERT OR IGNORE INTO images SELECT * FROM live.images;
 INSERT OR IGNORE INTO events SELECT * FROM live.events;

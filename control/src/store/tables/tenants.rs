@@ -3,6 +3,7 @@
 use porthole_config::Name;
 
 use crate::error::{Error, Result};
+use crate::random;
 use crate::store::cache::ReadCache;
 use crate::store::transaction::Tx;
 
@@ -19,6 +20,18 @@ impl Tx<'_> {
     /// Does nothing if the tenant exists.
     pub(super) fn add_tenant(&self, name: &Name) -> Result<()> {
         self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [name])
+    }
+
+    /// Generates the value on first use.
+    pub(crate) fn domain_proof(&self, tenant: &Name) -> Result<String> {
+        let new = format!("porthole-proof-{}", random::text::<26>());
+        self.write(
+            "INSERT INTO domain_proofs (tenant, value) VALUES (?, ?) ON CONFLICT DO NOTHING",
+            (tenant, &new),
+        )?;
+        Ok(self
+            .row("SELECT value FROM domain_proofs WHERE tenant = ?", [tenant], |row| row.get("value"))?
+            .unwrap_or(new))
     }
 
     pub(crate) fn any_quarantined_sandbox(&self, tenant: &Name) -> Result<Option<Name>> {
