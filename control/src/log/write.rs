@@ -33,10 +33,12 @@ const TALLY_RETENTION: Duration = Duration::from_secs(90 * 86_400);
 
 const ADD_ENTRIES: &str =
     "INSERT INTO entries (id, time, tenant, sandbox, sandbox_id, policy, host, count, event) VALUES {rows}";
-const ADD_TO_TALLY: &str =
-    "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-     ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + ?4, bytes_out = tallies.bytes_out + ?5,
-     size = tallies.size + ?6, deleted_at = coalesce(?7, tallies.deleted_at)";
+/// A statement can name each sandbox only once.
+const ADD_TO_TALLIES: &str =
+    "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES {rows}
+     ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + excluded.bytes_in,
+     bytes_out = tallies.bytes_out + excluded.bytes_out, size = tallies.size + excluded.size,
+     deleted_at = coalesce(excluded.deleted_at, tallies.deleted_at)";
 const ADD_TOKENS: &str = "INSERT INTO token_tallies VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (sandbox_id, model) DO UPDATE
      SET calls = token_tallies.calls + ?3, input = token_tallies.input + ?4, output = token_tallies.output + ?5,
      estimated = token_tallies.estimated + ?6";
@@ -61,15 +63,16 @@ impl Writer {
 
     /// Ignores a batch that is repeated or out of order, so that no byte is billed twice. Returns how many entries it added.
     pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<u64> {
-        let (mut entries, mut sizes) = (Vec::new(), Vec::new());
+        let (mut entries, mut tallies) = (Vec::new(), HashMap::<_, (&ScopedName, [i64; 3])>::new());
         for page in &batch.sandbox_logs {
-            let mut size = 0;
+            let (_, [bytes_in, bytes_out, size]) = tallies.entry(&page.id).or_insert((&page.name, [0; 3]));
+            *bytes_in = bytes_in.saturating_add_unsigned(page.traffic.bytes_in);
+            *bytes_out = bytes_out.saturating_add_unsigned(page.traffic.bytes_out);
             for entry in &page.entries {
                 let event = storable_event(&serde_json::to_string(&entry.event).map_err(anyhow::Error::new)?);
-                size += event.len() as i64;
+                *size += event.len() as i64;
                 entries.push((&page.name.tenant, entry, event));
             }
-            sizes.push(size);
         }
         entries.sort_by_key(|(_, entry, _)| entry.time);
 
@@ -80,10 +83,11 @@ impl Writer {
                 return Ok(0);
             }
             let count = entries.len() as i64;
-            let before = add_to_totals(database, count, count, sizes.iter().sum())?;
-            for (SandboxLog { id, name, traffic, tokens, .. }, size) in batch.sandbox_logs.iter().zip(sizes) {
-                let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
-                database.send(ADD_TO_TALLY, (id, name, bytes_in, bytes_out, size, None::<i64>))?;
+            let before =
+                add_to_totals(database, count, count, tallies.values().map(|(_, [.., size])| size).sum())?;
+            database
+                .send_rows(ADD_TO_TALLIES, tallies.into_iter().map(|(id, tally)| (id, tally, None::<i64>)))?;
+            for SandboxLog { id, tokens, .. } in &batch.sandbox_logs {
                 for ModelUsage { model, calls, input, output, estimated } in tokens {
                     // An absurd count from an upstream must not overflow the sums, which would stop the log.
                     let counts = [calls, input, output, estimated]
@@ -108,8 +112,9 @@ impl Writer {
         labels: &Labels,
     ) -> Result<()> {
         self.transact(|database| {
+            lock(database)?;
             let now = Timestamp::now().as_millisecond();
-            database.send(ADD_TO_TALLY, (id, name, 0_i64, 0_i64, 0_i64, now))?;
+            database.send_rows(ADD_TO_TALLIES, [(id, name, 0_i64, 0_i64, 0_i64, now)])?;
             database.send(SET_LABELS, (Json(labels), id))?;
             let expired = "SELECT sandbox_id FROM tallies WHERE deleted_at < ?";
             let limit = ago(TALLY_RETENTION);
@@ -121,6 +126,7 @@ impl Writer {
     /// Deletes a tenant's next entries after an id, and returns the last one's id. With none left, deletes its tallies.
     pub(crate) fn purge_tenant(&mut self, tenant: &Name, after: i64) -> Result<Option<i64>> {
         self.transact(|database| {
+            lock(database)?;
             let sql = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE tenant = ? AND id > ? ORDER BY id LIMIT ?)
                        RETURNING id, octet_length(event) AS size";
             let read = |row: &Row<'_>| Ok((row.get::<i64>("id")?, row.get::<i64>("size")?));
@@ -154,6 +160,7 @@ impl Writer {
             if taken.unsigned_abs() <= self.max_size.0 {
                 return Ok(false);
             }
+            lock(database)?;
             let deleted = delete_oldest(database, total_size)?;
             let mut freed = HashMap::<&str, i64>::new();
             deleted.iter().for_each(|(id, size)| *freed.entry(id).or_default() += size);
@@ -192,7 +199,7 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
             })?;
         }
         let sql = "SELECT sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at FROM tallies";
-        from.each(sql, &[], &mut |row| to.send(ADD_TO_TALLY, row.values()?))?;
+        from.each(sql, &[], &mut |row| to.send_rows(ADD_TO_TALLIES, [row.values()?]))?;
         let sql = "SELECT labels, sandbox_id FROM tallies WHERE labels IS NOT NULL";
         from.each(sql, &[], &mut |row| to.send(SET_LABELS, row.values()?))?;
         from.each("SELECT * FROM token_tallies", &[], &mut |row| to.send(ADD_TOKENS, row.values()?))?;
@@ -211,6 +218,11 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
             to.send_rows(ADD_ENTRIES, [entry])
         })
     })
+}
+
+/// Locks the totals. A writer does that before it touches a tally, so that two controls cannot deadlock.
+fn lock(database: &Database) -> Result<()> {
+    database.send("UPDATE totals SET count = count", ())
 }
 
 /// Updates the totals and allocates `ids` ids. Returns the id before the first allocated id.
