@@ -10,6 +10,7 @@ use porthole_runtime::{metrics, tcp};
 use porthole_wire::Role;
 use porthole_wire::watch::LogBatch;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 
@@ -19,11 +20,14 @@ use crate::log::{Log, attribution};
 use crate::store::{PostgresConfig, Readers};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// Enough to keep the one writer busy, with few connections to PostgreSQL.
+const BATCHES_AT_ONCE: usize = 4;
 
 struct StandbyLog {
     membership: Arc<Membership>,
     store: Readers,
     log: Arc<Log>,
+    permits: Semaphore,
 }
 
 /// Closes every other kind of connection to the cluster port.
@@ -70,7 +74,14 @@ impl StandbyLog {
                 ))
             };
             match spawn_blocking(open).await {
-                Ok(Ok((log, store))) => return Self { membership: Arc::clone(membership), store, log },
+                Ok(Ok((log, store))) => {
+                    return Self {
+                        membership: Arc::clone(membership),
+                        store,
+                        log,
+                        permits: Semaphore::new(BATCHES_AT_ONCE),
+                    };
+                }
                 _ => sleep(RETRY_INTERVAL).await,
             }
         }
@@ -94,6 +105,7 @@ impl StandbyLog {
     /// Leaves a batch to the leader if the store does not show all its sandboxes on `machine`. Only the leader knows which
     /// sandboxes have just left a host.
     async fn store_batch(&self, machine: &Name, mut batch: LogBatch) -> Result<bool> {
+        let _permit = self.permits.acquire().await;
         let names = attribution::names_on(&self.store, &self.log, machine, &batch).await?;
         if attribution::keep_only(&mut batch, &names) > 0 {
             return Ok(false);
