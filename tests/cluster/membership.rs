@@ -86,22 +86,26 @@ fn certificates_renew_automatically_and_an_expired_certificate_needs_a_new_token
 }
 
 #[test]
-fn a_host_has_only_its_own_sandboxes_secrets() {
+fn a_host_has_only_its_own_sandboxes_secrets_and_policies() {
     let cluster = Cluster::start_with("control,edge", "");
     let hosts = cluster.hosts(["a", "b"]);
     let theirs = "sk-test-only-for-b-77c0de";
     inject(&cluster);
     cluster.set_secret("theirs", theirs);
     assert_gets_key(&hello_on(&cluster, "a", "--policy test"));
-    hello_on(&cluster, "b", "--policy test --secret example=theirs");
-    // The first round delivers the secrets as a change. The second, after control's restart, delivers a snapshot.
+    let marker = "only-in-their-policy";
+    cluster.write("theirs.toml", &format!("name = 'theirs'\n# {marker}\n{INJECT_API_KEY}"));
+    cluster.cli("policy apply theirs.toml").ok();
+    hello_on(&cluster, "b", "--policy theirs --secret example=theirs");
+    // The first round delivers them as changes. The second, after the gateways' restart, delivers a snapshot.
     for _ in 0..2 {
         cluster.set_secret("example", API_KEY);
         let found = hosts.each_ref().map(|host| {
-            Search::in_memory_of(vec![host.pid_of("gateway")], [API_KEY, theirs].map(String::from)).found
+            Search::in_memory_of(vec![host.pid_of("gateway")], [API_KEY, theirs, marker].map(String::from))
+                .found
         });
-        assert_eq!(found, [[true, false], [false, true]]);
-        cluster.kill("control");
+        assert_eq!(found, [[true, false, false], [false, true, true]]);
+        hosts.iter().for_each(|host| _ = host.cli("reload").ok());
     }
 }
 

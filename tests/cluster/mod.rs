@@ -2,13 +2,17 @@
 
 mod approvals;
 mod archive;
+mod crashes;
 mod failures;
+mod log;
 mod membership;
 mod migration;
 mod placement;
 mod refresh_tokens;
 mod reports;
+mod resuming;
 mod routing;
+mod shared_copies;
 mod token_budgets;
 
 use porthole_config::sandbox::Driver;

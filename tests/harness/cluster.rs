@@ -127,6 +127,12 @@ impl Cluster {
         all.into_iter().find(|machine| machine["name"] == name).unwrap_or_default()
     }
 
+    /// The value of a series, such as `log_entries_total{by="leader"}`.
+    pub(crate) fn metric(&self, series: &str) -> u64 {
+        let (text, start) = (self.api("GET", "/metrics").send().ok(), format!("porthole_{series} "));
+        text.lines().find_map(|line| line.strip_prefix(&start)).unwrap().parse().unwrap()
+    }
+
     pub(crate) fn wait_until_ready(&self) {
         eventually("every role is ready", || self.cli("status").status == 0);
     }
@@ -211,10 +217,14 @@ impl Member {
         });
     }
 
+    pub(crate) fn supervisor(&self) -> u32 {
+        self.up.borrow().as_ref().unwrap().pid()
+    }
+
     pub(crate) fn pid_of(&self, role: &str) -> u32 {
         let mut pids = Vec::new();
         eventually(&format!("{} has one {role}", self.name), || {
-            pids = processes_in(role, self.up.borrow().as_ref().unwrap().pid());
+            pids = processes_in(role, self.supervisor());
             pids.len() == 1
         });
         pids[0]

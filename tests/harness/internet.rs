@@ -11,6 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hickory_proto::rr::RData;
 use hickory_proto::rr::rdata::{CNAME, SRV, TXT};
+use parking_lot::Mutex;
 use porthole_netd::Namespace;
 use porthole_runtime::authority::Authority;
 
@@ -31,6 +32,8 @@ pub(crate) const SERVICES: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 12);
 pub(crate) const PUBLIC_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
 pub(crate) const PRIVATE: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 10);
 pub(crate) const MACHINE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
+
+static PUBLISHED: Mutex<Vec<(String, String)>> = Mutex::new(Vec::new());
 
 /// Moves this thread, and the processes that it later starts, into a new network namespace with only loopback.
 pub(crate) fn enter_new_machine() {
@@ -150,7 +153,17 @@ pub(crate) fn read_fixture(name: &str) -> Vec<u8> {
     fs::read(format!("{FIXTURES}/{name}")).unwrap()
 }
 
+/// Adds a TXT record to every test's DNS, so use a name that no other test does.
+pub(crate) fn publish_txt(name: &str, text: &str) {
+    PUBLISHED.lock().push((name.into(), text.into()));
+}
+
 fn zone(name: &str) -> Vec<RData> {
+    let published = PUBLISHED.lock().clone().into_iter().filter(|(own, _)| own == name);
+    published.map(|(_, text)| RData::TXT(TXT::try_from(text).unwrap())).chain(fixed_records(name)).collect()
+}
+
+fn fixed_records(name: &str) -> Vec<RData> {
     static TURN: AtomicUsize = AtomicUsize::new(0);
     let at = |address: Ipv4Addr| vec![RData::A(address.into())];
     let text = |length| RData::TXT(TXT::try_from("x".repeat(length)).unwrap());

@@ -3,6 +3,7 @@
 mod api_key;
 mod approvals;
 mod assertions;
+mod churn;
 mod client;
 mod cluster;
 mod images;
@@ -27,6 +28,7 @@ mod world;
 
 pub(crate) use self::api_key::*;
 pub(crate) use self::assertions::*;
+pub(crate) use self::churn::*;
 pub(crate) use self::client::*;
 pub(crate) use self::cluster::*;
 pub(crate) use self::images::*;

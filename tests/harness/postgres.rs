@@ -43,13 +43,17 @@ impl Postgres {
         postgres
     }
 
-    /// Starts a synchronous standby on port 5433. Every later commit waits for the standby.
+    /// Starts a synchronous standby on the other of the ports 5432 and 5433. Every later commit waits for the standby.
     pub(crate) fn add_standby(&self) -> Self {
-        let mut standby = Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5433 };
+        let mut standby =
+            Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5432 + 5433 - self.port };
         let (from, to) = (self.folder.path().display(), standby.folder.path().display());
         shell(&format!("cp {from}/server.pem {to}; chown -R {NOBODY} {to}")).ok();
         standby
-            .as_nobody("pg_basebackup -h 127.0.0.1 -p 5432 -U test -R --no-sync -c fast -D data")
+            .as_nobody(&format!(
+                "pg_basebackup -h 127.0.0.1 -p {} -U test -R --no-sync -c fast -D data",
+                self.port
+            ))
             .run()
             .ok();
         standby.resume();

@@ -1,10 +1,9 @@
-//! SIGKILL of any role, or of all roles, at random moments. `PORTHOLE_TEST_SEED` changes the sequence.
+//! SIGKILL of any role, or of all roles, at random moments.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use porthole_config::lifecycle::State;
-use rustix::process::Pid;
 
 use super::*;
 
@@ -12,56 +11,6 @@ const KILLS: u64 = 300;
 const LONGEST_PAUSE_MILLIS: u64 = 150;
 /// After this many kills the test lets each load complete a round, so that there are acknowledged writes to lose.
 const KILLS_IN_A_ROW: u64 = 25;
-
-struct Rng(u64);
-
-impl Rng {
-    fn new(stream: u64) -> Self {
-        Self(std::env::var("PORTHOLE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()) * 16 + stream)
-    }
-
-    fn roll(&mut self, sides: u64) -> u64 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) % sides
-    }
-
-    fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
-        choices[self.roll(choices.len() as u64) as usize]
-    }
-}
-
-/// The writes that the API has acknowledged. An unacknowledged write may or may not have taken effect.
-#[derive(Default)]
-struct Acknowledged {
-    /// Each existing sandbox, with the last acknowledged value of its `turn` label.
-    living: BTreeMap<String, u32>,
-    deleted: BTreeSet<String>,
-    turn: u32,
-}
-
-impl Acknowledged {
-    fn churn(&mut self, world: &World, rng: &mut Rng) {
-        let is_done = |action: String| world.cli(&format!("sandbox {action}")).status == 0;
-        self.turn += 1;
-        let (turn, name) = (self.turn, self.living.keys().nth(rng.roll(4) as usize).cloned());
-        match (name, rng.roll(4)) {
-            (None, _) if is_done(format!("create s{turn} --label turn={turn} -- sleep 3600")) => {
-                _ = self.living.insert(format!("s{turn}"), turn)
-            }
-            (None, _) => {}
-            (Some(name), 0) => {
-                self.living.remove(&name);
-                self.deleted.extend(is_done(format!("delete {name}")).then_some(name));
-            }
-            (Some(name), 1) => {
-                self.living.extend(is_done(format!("set {name} --label turn={turn}")).then_some((name, turn)))
-            }
-            (Some(name), _) => {
-                _ = is_done(format!("{} {name}", rng.pick(&["pause", "resume", "stop", "start"])))
-            }
-        }
-    }
-}
 
 #[test]
 fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
@@ -109,10 +58,7 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
             let everyone = killers.roll(10) == 0;
             let roles = if everyone { ROLES.to_vec() } else { vec![killers.pick(&ROLES)] };
             let victims = Vec::from_iter(roles.iter().flat_map(|role| processes_in(role, up.pid())));
-            for pid in everyone.then(|| up.pid()).iter().chain(&victims) {
-                let _ =
-                    rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL);
-            }
+            everyone.then(|| up.pid()).iter().chain(&victims).copied().for_each(kill_if_alive);
             if everyone {
                 up.wait();
                 up = start();
@@ -130,16 +76,6 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
     assert!(world.sandbox("prisoner").processes().contains(&first.unwrap()));
     let requests = BTreeSet::from_iter(world.internet.requests());
     assert_eq!(Vec::from_iter(requests), ["GET /allowed"]);
-    assert!(
-        acknowledged.living.len() + acknowledged.deleted.len() > 2,
-        "too little was acknowledged for this to show anything"
-    );
-    for (name, least) in &acknowledged.living {
-        assert!(
-            world.sandbox(name).show()["labels"]["turn"].as_str().unwrap().parse::<u32>().unwrap() >= *least
-        );
-        assert_eq!(world.sandbox(name).sh("echo well").ok(), "well\n");
-    }
     // A random kill seldom lands between creating a sandbox's folder and writing its record, so stage that case.
     let unborn = world.create("unborn", Driver::Process, "", "");
     unborn.act("stop");
@@ -150,10 +86,7 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
     eventually("the store has deleted the sandbox", || world.cli("events unborn").ok().contains("deleted"));
     signal(host, Signal::KILL);
     world.cli("status --wait 120s").ok();
-    acknowledged
-        .deleted
-        .iter()
-        .for_each(|name| world.cli(&format!("sandbox show {name}")).refused("there is no sandbox"));
+    acknowledged.assert_in_force(world);
     assert_store_matches_kernel(world);
 }
 

@@ -9,6 +9,7 @@ mod quotas;
 mod reload;
 mod rootless;
 mod telemetry;
+mod tenants;
 mod versions;
 
 use std::os::unix::fs::MetadataExt;
