@@ -7,7 +7,22 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import cluster, counts, egress, images, next_vm, previews, processes, report, scale, soak, transports, vms
+from . import (
+    cluster,
+    counts,
+    egress,
+    floods,
+    images,
+    next_vm,
+    previews,
+    processes,
+    report,
+    scale,
+    simulated,
+    soak,
+    transports,
+    vms,
+)
 from .environment import Environment, Tools
 from .publishing import draw, publish
 from .results import Result
@@ -38,7 +53,10 @@ SEPARATE = {
     "hop": cluster.hop,
     "revocation": cluster.revocation,
     "five-million": cluster.five_million,
-    "creations": cluster.creations,
+    "creations": simulated.creations,
+    "log": simulated.log,
+    "failover": simulated.failover,
+    "floods": floods.both_stores,
     "images": images.creation,
     "next-vm": next_vm.first_pages,
     "soak": soak.soak,

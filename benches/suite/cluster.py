@@ -1,6 +1,5 @@
-"""Cluster benchmarks on PostgreSQL: a cross-host hop, revocation, five million sandboxes and bulk creation."""
+"""Cluster benchmarks on PostgreSQL: a cross-host hop, revocation, and five million sandboxes."""
 
-import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from . import comparison
-from .egress import ALLOW, INJECT
-from .environment import PROXY_CORE, Environment, Neighbour, cpu_seconds, memory
+from .environment import PROXY_CORE, Environment, Neighbour, memory
 from .installation import Installation, Machine, Preview, Visitor
-from .peers import KEY
 from .postgres import URL, Postgres
 from .previews import preview_target
 from .results import Figure, Results, milliseconds, timed
@@ -22,16 +19,16 @@ STORED = 5_000_000
 TEAMS = 1000
 QUERIES = 1000
 PAGE = 100
-SIMULATED_HOSTS = 200
-CREATIONS = 50_000
 
 
-def start_first(env: Environment, roles: list[str], core: int | None = None) -> tuple[Installation, Postgres]:
+def start_first(
+    env: Environment, roles: list[str], core: int | None = None, settings: str = ""
+) -> tuple[Installation, Postgres]:
     """Starts PostgreSQL and a cluster's first machine, in the benchmark's own network namespace."""
     env.run("ip", "address", "add", FIRST_ADDRESS, "dev", "lo")
     env.callback(env.run, "ip", "address", "delete", f"{FIRST_ADDRESS}/32", "dev", "lo")
     postgres = Postgres(env)
-    settings = f"store.url = '{URL}'\ncluster = {{ roles = {roles}, address = '{FIRST_ADDRESS}' }}"
+    settings += f"\nstore.url = '{URL}'\ncluster = {{ roles = {roles}, address = '{FIRST_ADDRESS}' }}"
     return Installation(env, core, settings=settings), postgres
 
 
@@ -171,39 +168,3 @@ def insert_cold_copies(postgres: Postgres, name: str, count: int) -> None:
         "VACUUM ANALYZE",
         "CHECKPOINT",
     )
-
-
-def creations(env: Environment) -> Results:
-    first, postgres = start_first(env, ["control"])
-    assert postgres.run("SHOW fsync", "SHOW synchronous_commit") == ["on", "on"]
-    place, tokens = add_namespace(env), env.folder / "tokens"
-    tokens.write_text("\n".join(first.invite(f"host{number}", "host") for number in range(SIMULATED_HOSTS)))
-    hosts = env.start(env.rig, "hosts", f"{place.address}:20000", tokens, "hosts", netns=place.netns)
-
-    def have_joined() -> bool:
-        return sum(host["ready"] for host in first.request("GET", "hosts")) == 1 + SIMULATED_HOSTS
-
-    env.until("the simulated hosts are ready", have_joined, pause=0.5)
-    first.call("PUT", "secrets/bench", {"value": KEY})
-    first.apply("shared", ALLOW + INJECT)
-
-    control = first.roles()["control"]
-
-    def cpu() -> dict[str, float]:
-        pids = {"control": [control], "PostgreSQL": postgres.pids(), "the simulated hosts": [hosts.pid]}
-        return {name: cpu_seconds(*each) for name, each in pids.items()}
-
-    fields = json.dumps({"policy": "shared", "labels": {"team": "bench"}})
-    before, started = cpu(), time.perf_counter()
-    printed = env.run(env.rig, "create", first.api, first.key, CREATIONS, fields, "--concurrency", SIMULATED_HOSTS)
-    took, after = time.perf_counter() - started, cpu()
-    made = postgres.run("SELECT count(*), count(DISTINCT host) FROM sandboxes WHERE state = 'running' AND is_made = 1")
-    assert made == [f"{CREATIONS}|{SIMULATED_HOSTS}"], f"running sandboxes and their hosts: {made}"
-
-    yield Figure(f"{CREATIONS:,} creations on {SIMULATED_HOSTS} simulated hosts", took, "s", at_most=70)
-    yield Figure(
-        f"latency of a creation, {SIMULATED_HOSTS} in flight: p99", milliseconds(map(float, printed.split()), 99), "ms"
-    )
-    for name, seconds in after.items():
-        yield Figure(f"CPU per creation: {name}", 1000 * (seconds - before[name]) / CREATIONS, "ms")
-    yield Figure("memory of control afterwards", memory(control) / 1e6, "MB")

@@ -72,7 +72,7 @@ class Machine:
     ) -> None:
         self.env, self.core, self.netns, self.state = env, core, netns, env.folder / f"state{number}"
         api, self._http, https, ssh = range(7000 + 10 * number, 7004 + 10 * number)
-        self.api, self.https = f"127.0.0.1:{api}", f"127.0.0.1:{https}"
+        self.api, self.http, self.https = (f"127.0.0.1:{port}" for port in (api, self._http, https))
         self._settings = env.folder / f"porthole{number}.toml"
         self._settings.write_text(f"""
             {settings}
@@ -132,19 +132,19 @@ class Installation(Machine):
         self._connections = threading.local()
         try:
             return all(role["ready"] for role in self.call("GET", "status")["roles"])
-        except OSError:
+        except (OSError, http.client.HTTPException, RuntimeError):
             return False
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
         return dict(self.request(method, path, body))
 
-    def request(self, method: str, path: str, body: Json | None = None) -> Any:
+    def request(self, method: str, path: str, body: Json | None = None, key: str | None = None) -> Any:
         kept = self._connections.__dict__
         if not kept:
-            key = self.key.read_text().strip()
-            kept["headers"] = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+            kept["key"] = self.key.read_text().strip()
             kept["connection"] = http.client.HTTPConnection(self.api, timeout=300)
-        kept["connection"].request(method, f"/v1/{path}", body and json.dumps(body).encode(), kept["headers"])
+        headers = {"Authorization": f"Bearer {key or kept['key']}", "Content-Type": "application/json"}
+        kept["connection"].request(method, f"/v1/{path}", body and json.dumps(body).encode(), headers)
         response = kept["connection"].getresponse()
         text = response.read()
         # 202 is a failure here: it means that some role has not yet applied the change.

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use httparse::{EMPTY_HEADER, Response, Status};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use crate::net::{self, Connection, header_value};
+use crate::net::{self, Connection};
 
 /// Create sandboxes, and print the seconds that each took. Fails unless every sandbox is running.
 #[derive(clap::Args)]
@@ -26,6 +25,9 @@ pub(crate) struct Create {
     /// The number of requests in flight.
     #[arg(long, default_value_t = 64)]
     concurrency: usize,
+    /// The number in the first name.
+    #[arg(long, default_value_t = 0)]
+    first: usize,
 }
 
 impl Create {
@@ -44,7 +46,7 @@ impl Create {
                 while let number = next.fetch_add(1, Ordering::Relaxed)
                     && number < self.count
                 {
-                    fields["name"] = json!(format!("made{number}"));
+                    fields["name"] = json!(format!("made{}", self.first + number));
                     let started = Instant::now();
                     create(&mut conn, &head, &fields.to_string()).await?;
                     latencies.push(started.elapsed().as_secs_f64().to_string());
@@ -61,20 +63,8 @@ impl Create {
 
 async fn create(conn: &mut Connection<TcpStream>, head: &str, body: &str) -> Result<()> {
     conn.send(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
-    loop {
-        conn.read_more().await?;
-        let mut headers = [EMPTY_HEADER; 32];
-        let mut response = Response::new(&mut headers);
-        if let Status::Complete(start) = response.parse(&conn.unread)? {
-            let length =
-                header_value(response.headers, "content-length").context("the response has no length")?;
-            let (code, end) = (response.code, start + str::from_utf8(length)?.parse::<usize>()?);
-            let response: Value = serde_json::from_slice(&conn.read_until(end).await?[start..])?;
-            ensure!(
-                code == Some(201) && response["state"] == "running",
-                "the response is {code:?}: {response}"
-            );
-            return conn.skip(end).await;
-        }
-    }
+    let (code, body) = conn.read_response().await?;
+    let response: Value = serde_json::from_slice(&body)?;
+    ensure!(code == 201 && response["state"] == "running", "the response is {code}: {response}");
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod bare_proxy;
 mod create;
 mod events;
+mod flood;
 mod hop;
 mod hosts;
 mod load;
@@ -28,6 +29,7 @@ enum Rig {
     Slots(slots::Slots),
     Hosts(hosts::Hosts),
     Create(create::Create),
+    Flood(flood::Flood),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -41,5 +43,6 @@ async fn main() -> anyhow::Result<()> {
         Rig::Slots(slots) => slots.run().await,
         Rig::Hosts(hosts) => hosts.serve().await,
         Rig::Create(create) => create.run().await,
+        Rig::Flood(flood) => flood.run().await,
     }
 }

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use httparse::{EMPTY_HEADER, Response, Status};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -31,6 +32,23 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             self.read_more().await?;
         }
         Ok(&mut self.unread[..length])
+    }
+
+    /// Reads a response that has a `Content-Length`. Returns its status and body.
+    pub(crate) async fn read_response(&mut self) -> Result<(u16, Vec<u8>)> {
+        loop {
+            self.read_more().await?;
+            let mut headers = [EMPTY_HEADER; 32];
+            let mut response = Response::new(&mut headers);
+            if let Status::Complete(start) = response.parse(&self.unread)? {
+                let length =
+                    header_value(response.headers, "content-length").context("the response has no length")?;
+                let (code, end) =
+                    (response.code.unwrap_or_default(), start + str::from_utf8(length)?.parse::<usize>()?);
+                let body = self.read_until(end).await?[start..].to_vec();
+                return self.skip(end).await.map(|()| (code, body));
+            }
+        }
     }
 
     pub(crate) async fn skip(&mut self, mut length: usize) -> Result<()> {

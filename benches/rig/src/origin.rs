@@ -1,4 +1,5 @@
-//! `rig origin`: the server behind a proxy. Serves a small response, 1 GiB at `/download`, events and a WebSocket echo.
+//! `rig origin`: the server behind a proxy. Serves a small response, 1 GiB at `/download`, events and a WebSocket echo,
+//! and discards what is posted to `/v1/logs`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -48,6 +49,7 @@ impl Origin {
 
 enum Route {
     Small,
+    Upload { body_bytes: usize },
     Download,
     Events { body_bytes: usize },
     WebSocket { accept: String },
@@ -60,6 +62,10 @@ async fn respond(mut conn: Connection<impl AsyncRead + AsyncWrite + Unpin>, keys
         match take_request(&mut conn.unread, keys)? {
             None => conn.read_more().await?,
             Some(Route::Small) => conn.send(&small).await?,
+            Some(Route::Upload { body_bytes }) => {
+                conn.skip(body_bytes).await?;
+                conn.send(&small).await?
+            }
             Some(Route::Unauthorised) => conn.send(REFUSAL).await?,
             Some(Route::Download) => {
                 conn.send(format!("HTTP/1.1 200 OK\r\nContent-Length: {DOWNLOAD_BYTES}\r\n\r\n").as_bytes())
@@ -99,6 +105,9 @@ fn take_request(unread: &mut Vec<u8>, keys: &[String]) -> Result<Option<Route>> 
         }
         Some(nonce) => Route::WebSocket { accept: derive_accept_key(nonce) },
         None if request.path == Some("/download") => Route::Download,
+        None if request.path == Some("/v1/logs") => {
+            Route::Upload { body_bytes: str::from_utf8(header("content-length"))?.parse()? }
+        }
         None => Route::Small,
     };
     unread.drain(..length);
