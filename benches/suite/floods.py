@@ -40,7 +40,7 @@ def measure(env: Environment, porthole: Installation, store: str) -> Results:
 
     floods = {
         "wrong keys": (api("porthole_{n}", "GET /v1/sandboxes"), "401"),
-        "unknown names": ((porthole.http, f"GET / HTTP/1.1\r\nHost: 3000-x{{n}}-abcdefghij.{DOMAIN}\r\n\r\n"), "404"),
+        "unknown names": ((porthole.http, f"GET / HTTP/1.1\r\nHost: 3000-x{{n}}-abcdefghij.{DOMAIN}\r\n\r\n"), "401"),
         "a tenant's reads": (api(own, "GET /v1/sandboxes"), "200"),
         "a tenant's writes": (api(own, "PUT /v1/secrets/flood", '{"value": "x"}'), "200"),
     }

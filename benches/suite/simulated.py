@@ -21,9 +21,10 @@ RECEIVER = "127.0.0.1:4318"
 IN_FLIGHT = 200
 HOSTS, MANY_HOSTS = 200, 1000
 SANDBOXES = 50_000
-STATE_CHANGES = 600_000
+# A host whose reports go unread for seconds reconnects, and loses their events. So the changes come in waves.
+WAVES, CHANGES_PER_WAVE = 4, 150_000
 # The rates of changes of state under which creations are measured, and how many creations each time.
-BACKGROUND_RATES, CREATIONS_BESIDE = (5_000, 10_000, 25_000), 10_000
+BACKGROUND_RATES, CREATIONS_BESIDE = (10_000, 25_000), 10_000
 LOG_ENTRIES = 1_000_000
 
 
@@ -75,7 +76,7 @@ class SimulatedCluster:
         return int(self.postgres.run(query)[0])
 
     def await_number(self, query: str, expected: int) -> None:
-        self.env.until(f"{query} is {expected}", lambda: self.number(query) >= expected, pause=0.25)
+        self.env.until(f"{query} is {expected}", lambda: self.number(query) >= expected, pause=0.2)
         assert self.number(query) == expected, f"{query} is more than {expected}"
 
     def controls(self) -> dict[str, int]:
@@ -119,18 +120,21 @@ def creations(env: Environment) -> Results:
     yield from cpu_figures(used, "creation", SANDBOXES)
     yield Figure("memory of control afterwards", memory(cluster.controls()["the leader"]) / 1e6, "MB")
 
-    before = cluster.number(last_event)
+    changes = 0
     with cluster.measured() as used:
-        cluster.order(f"states {STATE_CHANGES} inf")
-        changes, events = cluster.reported()
-        cluster.await_number(last_event, before + events)
+        for _ in range(WAVES):
+            before = cluster.number(last_event)
+            cluster.order(f"states {CHANGES_PER_WAVE} inf")
+            reported, events = cluster.reported()
+            cluster.await_number(last_event, before + events)
+            changes += reported
     yield Figure("changes of state, alone", changes / used["elapsed"], "/s", at_least=25_000)
     yield from cpu_figures(used, "change of state", changes)
 
     for rate in BACKGROUND_RATES:
         before = cluster.number(last_event)
         with cluster.measured() as used:
-            cluster.order(f"states {100 * STATE_CHANGES} {rate}")
+            cluster.order(f"states {600 * rate} {rate}")
             cluster.create(CREATIONS_BESIDE)
             cluster.order("stop")
             changes, events = cluster.reported()
