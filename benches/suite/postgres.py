@@ -1,9 +1,10 @@
 """A PostgreSQL with its default settings, on the loopback of the benchmarks' namespace."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from .environment import Environment, process_tree
+from .environment import Environment, cpu_seconds, process_tree
 
 AS_NOBODY = ["setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
 URL = "postgres://bench@127.0.0.1/postgres"
@@ -28,5 +29,8 @@ class Postgres:
         commands = [f"--command={statement}" for statement in statements]
         return self._stage.run(self._programs / "psql", *options, *commands, URL).splitlines()
 
-    def pids(self) -> list[int]:
-        return process_tree(self._server.pid)
+    def cpu_seconds(self) -> float:
+        while True:
+            # A backend may exit between the two steps.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                return cpu_seconds(*process_tree(self._server.pid))

@@ -93,11 +93,11 @@ class SimulatedCluster:
     @contextmanager
     def measured(self) -> Iterator[dict[str, float]]:
         """Fills its dictionary afterwards, with each part's seconds of CPU, and the "elapsed" seconds."""
-        pids = {name: [pid] for name, pid in self.controls().items()} | {"the simulated hosts": [self.hosts.pid]}
+        pids = self.controls() | {"the simulated hosts": self.hosts.pid}
 
         def read() -> dict[str, float]:
-            cpu = {name: cpu_seconds(*each) for name, each in (pids | {"PostgreSQL": self.postgres.pids()}).items()}
-            return cpu | {"elapsed": time.perf_counter()}
+            cpu = {name: cpu_seconds(pid) for name, pid in pids.items()}
+            return cpu | {"PostgreSQL": self.postgres.cpu_seconds(), "elapsed": time.perf_counter()}
 
         before, used = read(), dict[str, float]()
         yield used

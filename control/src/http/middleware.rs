@@ -32,7 +32,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::store::{ApiKeyRow, AuditNote, Durability, KeyDigest, KnownKey, Tx};
 use crate::watch::ChangeSet;
-use crate::write_queue::{LaneKey, WriteQueue};
+use crate::write_queue::{LaneKey, WriteQueue, pace};
 
 /// The response header that holds the id of a call's audit entry.
 pub(crate) const REQUEST_ID: &str = "porthole-request-id";
@@ -163,7 +163,7 @@ async fn admitted_call(
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
     request.extensions_mut().insert(caller);
 
-    let mut response = next.run(request).await;
+    let mut response = if entry.is_some() { next.run(request).await } else { pace(next.run(request)).await };
     if let Some(entry) = entry {
         let mut subjects =
             response.extensions_mut().remove().map(|AuditSubjects(names)| names).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The store's readers, which neither wait for the writer nor delay it. A read sees every commit that has returned.
+//! The store's readers, which do not wait for the writer. A read sees every commit that has returned.
 
 use std::cell::RefCell;
 use std::path::Path;

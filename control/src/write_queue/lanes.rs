@@ -4,12 +4,16 @@
 //! rest wait in the lane. Work outside any lane, such as a role's report, goes straight to the queue.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
+use std::thread::available_parallelism;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use porthole_config::Name;
 use porthole_config::key_role::KeyRole;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 
 use crate::error::{Error, Result};
 
@@ -18,6 +22,8 @@ const MAX_WAITING: usize = 4096;
 /// A quarter of the readers.
 const READS_PER_LANE: usize = 4;
 const SUBSCRIPTIONS_IN_QUEUE: usize = 8;
+/// A call that takes longer than this is assumed to be waiting, and not using a core.
+const TIME_SLICE: Duration = Duration::from_millis(10);
 
 tokio::task_local! {
     static CURRENT: Lane;
@@ -39,6 +45,7 @@ pub(crate) enum LaneKey {
 pub(crate) struct Lane {
     in_queue: Arc<Semaphore>,
     reading: Arc<Semaphore>,
+    cores: Arc<Semaphore>,
     waiting: Arc<Semaphore>,
     is_urgent: bool,
 }
@@ -85,9 +92,10 @@ impl Lanes {
 
 impl Lane {
     fn new(jobs: usize, reads: usize) -> Self {
-        let [in_queue, reading, waiting] =
-            [jobs, reads, MAX_WAITING].map(|count| Semaphore::new(count).into());
-        Self { in_queue, reading, waiting, is_urgent: false }
+        let cores = available_parallelism().map_or(1, usize::from);
+        let [in_queue, reading, cores, waiting] =
+            [jobs, reads, cores, MAX_WAITING].map(|count| Semaphore::new(count).into());
+        Self { in_queue, reading, cores, waiting, is_urgent: false }
     }
 
     pub(crate) fn run<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
@@ -100,6 +108,21 @@ pub(super) async fn await_turn() -> Option<OwnedSemaphorePermit> {
     let Lane { in_queue, waiting, .. } = CURRENT.try_with(Lane::clone).ok()?;
     let _waiting = waiting.try_acquire();
     in_queue.acquire_owned().await.ok()
+}
+
+/// Begins `call` once fewer of its lane's calls are busy than there are cores. Calls that only read are not held back by the
+/// writer, so a flood of them would otherwise fill the queues of the runtime and of the hosts.
+pub(crate) async fn pace<F: Future>(call: F) -> F::Output {
+    let Ok(Lane { cores, waiting, .. }) = CURRENT.try_with(Lane::clone) else { return call.await };
+    let (mut call, is_waiting) = (pin!(call), waiting.try_acquire());
+    let core = cores.acquire().await;
+    drop(is_waiting);
+    let early = timeout(TIME_SLICE, &mut call).await;
+    drop(core);
+    match early {
+        Ok(output) => output,
+        Err(_) => call.await,
+    }
 }
 
 /// Like [`await_turn`], for a reader.

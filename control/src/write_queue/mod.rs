@@ -9,6 +9,6 @@ mod queue;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::lanes::LaneKey;
+pub(crate) use self::lanes::{LaneKey, pace};
 pub(crate) use self::publisher::{Publisher, members_of};
 pub(crate) use self::queue::WriteQueue;

@@ -24,6 +24,8 @@ use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
 
 /// Each transaction of a group may take a savepoint, and PostgreSQL caches only 64 subtransactions.
 const MAX_GROUP: usize = 64;
+/// A group of ordinary transactions ends after this many if an urgent job is waiting.
+const MIN_GROUP: usize = 4;
 
 type Work = Box<dyn FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<AnyValue> + Send>;
 type ExclusiveWork = Box<dyn FnOnce(&mut Store) -> Result<AnyValue> + Send>;
@@ -60,6 +62,18 @@ struct Transaction {
     durability: Durability,
     work: Work,
     reply: oneshot::Sender<Outcome>,
+}
+
+impl Jobs {
+    /// The queue that the running job came from.
+    fn of_last_kind(&mut self) -> &mut VecDeque<Job> {
+        if self.was_last_urgent { &mut self.urgent } else { &mut self.ordinary }
+    }
+
+    /// Whether an urgent job is waiting for an ordinary one.
+    fn must_yield(&self) -> bool {
+        !self.was_last_urgent && !self.urgent.is_empty()
+    }
 }
 
 impl WriteQueue {
@@ -217,7 +231,7 @@ impl WriteQueue {
     fn next_job(&self) -> Option<Job> {
         let mut jobs = self.jobs.lock();
         // Urgent jobs take at most every other turn, so that a flood of them cannot stop the rest.
-        let is_urgent = !jobs.urgent.is_empty() && (!jobs.was_last_urgent || jobs.ordinary.is_empty());
+        let is_urgent = jobs.must_yield() || jobs.ordinary.is_empty();
         let next = if is_urgent { jobs.urgent.pop_front() } else { jobs.ordinary.pop_front() };
         (jobs.was_last_urgent, jobs.has_worker) = (is_urgent, next.is_some());
         next
@@ -229,8 +243,9 @@ impl WriteQueue {
             let _ = catch_unwind(AssertUnwindSafe(|| match job {
                 Job::Exclusive(work, reply) => _ = reply.send(self.lock_store(work)),
                 Job::Group(mut group) => {
-                    while !group.is_empty() {
-                        self.commit_front(&mut group);
+                    self.commit_front(&mut group);
+                    if !group.is_empty() {
+                        self.jobs.lock().of_last_kind().push_front(Job::Group(group));
                     }
                 }
             }));
@@ -271,7 +286,8 @@ impl WriteQueue {
                     false => Ok(work(&tx, &mut changes)?),
                 };
                 // Placement uses the published list of machines, so a new list must be published before more work runs.
-                let ends_group = changes.machines.is_some();
+                let ends_group = changes.machines.is_some()
+                    || (replies.len() >= MIN_GROUP && self.jobs.lock().must_yield());
                 outcomes.push(outcome.map(|result| (result, changes)));
                 if ends_group {
                     break;

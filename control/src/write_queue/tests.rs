@@ -252,6 +252,24 @@ async fn a_flood_of_urgent_calls_takes_every_other_turn() {
 }
 
 #[tokio::test]
+async fn an_urgent_job_cuts_a_group_short() {
+    let ((queue, _folder), order) = (queue(true), Arc::default());
+    let blocker = block(&queue).await;
+    let (first, has_started, release) = submit_blocking(&queue, "first");
+    let mut calls =
+        Vec::from_iter((0..10).map(|_| submit_in_lane(&queue, LaneKey::Calls(None), "other", &order)));
+    drop(blocker);
+    has_started.await.unwrap();
+    calls.extend([
+        first,
+        submit_in_lane(&queue, LaneKey::UrgentCalls(None, KeyRole::Admin), "urgent", &order),
+    ]);
+    drop(release);
+    assert!(join_all(calls).await.iter().all(Result::is_ok));
+    assert_eq!(order.lock().iter().position(|label| *label == "urgent"), Some(3));
+}
+
+#[tokio::test]
 async fn reads_and_checks_of_keys_do_not_wait_for_the_writer_and_follow_its_commits() {
     let (queue, _folder) = queue(false);
     let (secret, row) = (Secret::new("secret".into()), ApiKeyRow::new(name("key"), KeyRole::Admin, None));
