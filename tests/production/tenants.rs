@@ -29,6 +29,7 @@ fn a_deleted_tenant_leaves_nothing_to_its_namesake_with_either_store() {
         acme.cli("sandbox quarantine box").ok();
         world.cli("tenant delete acme").refused("is in quarantine");
         acme.cli("sandbox release box").ok();
+        world.cli("backup before --without-master-key").ok();
         world.cli("tenant delete acme").ok();
 
         assert_eq!(acme.call("GET", "/v1/sandboxes").status, 401);
@@ -62,6 +63,13 @@ fn a_deleted_tenant_leaves_nothing_to_its_namesake_with_either_store() {
         );
         namesake.cli("sandbox create box --policy agent").refused("there is no policy");
         namesake.cli("sandbox create box").ok();
+        if world.postgres.is_none() {
+            world.cli("restore before --delete-newer").refused("another has its name");
+            world.cli("tenant delete acme").ok();
+            world.cli("restore before").ok();
+            assert_contains(&world.cli("secret list --tenant acme").ok(), "example");
+            assert_eq!([&acme, &namesake].map(|key| key.call("GET", "/v1/secrets").status), [401; 2]);
+        }
     }
 }
 
@@ -90,4 +98,19 @@ fn a_tenant_adds_a_domain_only_with_its_own_record_in_dns() {
     assert!(!acme.cli("port web 80 --json").ok().contains("customer.test"));
     acme.cli(&format!("{} --domain below.proven.customer.test", add("proven.customer.test"))).ok();
     assert_contains(&acme.cli("port web 80 --json").ok(), "below.proven.customer.test");
+}
+
+#[test]
+fn a_tenants_last_log_entries_are_exported_before_they_are_deleted() {
+    let world = World::with_edge("[telemetry]\negress_log = 'http://127.0.0.1:4318/v1/logs'");
+    let acme = ApiKey::new(&world, "own --role admin --for-tenant acme");
+    acme.cli("sandbox create box").ok();
+    acme.cli("exec box -- curl -s http://last.example.test/");
+    let mut deletion = world.porthole("tenant delete acme").in_background();
+    eventually("its sandbox is deleted", || {
+        world.cli("sandbox list --tenant acme --json").stdout.trim() == "[]"
+    });
+    let receiver = venv_python().arg(format!("{FIXTURES}/collector.py")).in_background();
+    assert_contains(&receiver.line_with("last.example.test"), "acme");
+    assert_eq!(deletion.wait(), Some(0));
 }

@@ -135,10 +135,10 @@ impl Pull<'_> {
         let mut cache = HostCache::open(self.puller.hosts, host).await?;
         self.install(&mut cache, host, purpose).await.map_err(|error| failure(&self.image.source, error))?;
         self.caches.push(cache);
-        let (image, is_stored) = (self.image.clone(), self.is_stored);
+        let (image, is_stored, key) = (self.image.clone(), self.is_stored, self.puller.key.clone());
         let record = move |tx: &Tx<'_>| match is_stored {
             true => tx.mark_image_used(&image.tenant, &image.name),
-            false => tx.put_image(&image),
+            false => tx.require_unrevoked(&key).and_then(|()| tx.put_image(&image)),
         };
         self.puller.hosts.queue.transact(record).await?;
         if !is_stored {

@@ -27,6 +27,10 @@ impl Reader {
         Ok(!self.0.rows(sql, (), |_| Ok(()))?.is_empty())
     }
 
+    pub(crate) fn is_exported(&self, id: i64) -> Result<bool> {
+        Ok(!self.0.rows("SELECT 1 FROM export WHERE last_id >= ?", [id], |_| Ok(()))?.is_empty())
+    }
+
     pub(super) fn entries_after(&self, id: i64, limit: u32) -> Result<Vec<StoredEntry>> {
         self.0.rows("SELECT * FROM entries WHERE id > ? ORDER BY id LIMIT ?", (id, limit), |row| {
             Ok(StoredEntry { id: row.get("id")?, tenant: row.parsed("tenant")?, entry: entry(row)? })

@@ -38,7 +38,11 @@ pub(crate) async fn create(
         Right::Operate.require(&key, "a key for another tenant")?;
     }
     let issued = IssuedKey { about: row.clone().into(), key: secret };
-    queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await
+    let added = queue.transact(move |tx| {
+        tx.require_unrevoked(&key)?;
+        tx.add_api_key(&row, &issued.key).map(|()| issued)
+    });
+    added.await
 }
 
 /// `id` is a key's id or name.
@@ -97,4 +101,28 @@ pub(crate) async fn audit(
         AuditEntry { detail, id, time, tenant, key, key_id, method, path, subjects, status }
     };
     Ok(rows.into_iter().map(to_api).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use porthole_config::key_role::KeyRole;
+
+    use super::*;
+    use crate::testing::{name, queue};
+
+    #[tokio::test]
+    async fn a_call_that_its_keys_revocation_overtakes_creates_no_key() {
+        let (queue, _folder) = queue(false);
+        let key = ApiKeyRow::new(name("own"), KeyRole::Admin, Some(name("acme")));
+        let stored = key.clone();
+        queue.transact(move |tx| tx.add_api_key(&stored, &new_api_key())).await.unwrap();
+        let mint = |new: &str| {
+            let new = NewKey { name: name(new), role: KeyRole::Admin, tenant: None };
+            create(&queue, key.clone(), key.tenant.clone(), new)
+        };
+        mint("before").await.unwrap();
+        let id = key.id.clone();
+        queue.transact(move |tx| tx.revoke_api_key(&id)).await.unwrap();
+        assert!(matches!(mint("after").await, Err(Error::Unauthorized)));
+    }
 }

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use porthole_api::model::{Applied, Named, QuotaChange, RoleInstance, TenantUsage};
 use porthole_config::lifecycle::Cause;
 use porthole_config::quota::Quota;
 use porthole_config::{Name, ScopedName};
+use tokio::time::{Instant, sleep};
 
 use super::{deletion, quarantine};
 use crate::error::{Error, Result};
 use crate::leader::Leader;
+use crate::log::{Filter, Log};
 use crate::log_collector::LogCollector;
 use crate::store::{SandboxRow, Search, Tx};
 use crate::watch::ChangeSet;
@@ -19,6 +22,8 @@ use crate::write_queue::WriteQueue;
 
 const SANDBOXES_PER_PAGE: u32 = 256;
 const DELETIONS_AT_ONCE: usize = 16;
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(30);
+const EXPORT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Lists the tenant that the caller's key is `confined_to`, or else all tenants.
 pub(crate) async fn list(collector: &LogCollector, confined_to: Option<Name>) -> Result<Vec<TenantUsage>> {
@@ -68,6 +73,9 @@ pub(crate) async fn delete(leader: &Leader, name: Name) -> Result<Applied<Named>
 
     queue.publisher.departures.forget(&name);
     collector.catch_up().await;
+    if leader.installation.log_exporter.is_some() {
+        await_export(&collector.log, name.clone()).await?;
+    }
     let mut next = Some(0);
     while let Some(after) = next {
         let tenant = name.clone();
@@ -93,6 +101,21 @@ pub(crate) async fn delete(leader: &Leader, name: Name) -> Result<Applied<Named>
     deleted.unconfirmed =
         BTreeSet::from_iter(unconfirmed.into_iter().chain(deleted.unconfirmed)).into_iter().collect();
     Ok(deleted)
+}
+
+async fn await_export(log: &Log, tenant: Name) -> Result<()> {
+    let filter = Filter { tenant: Some(tenant), ..Filter::default() };
+    let (last, deadline) =
+        (log.read(move |log| log.before_last(&filter, 0)).await?, Instant::now() + EXPORT_TIMEOUT);
+    while !log.read(move |log| log.is_exported(last)).await? {
+        if Instant::now() > deadline {
+            return Err(Error::Conflict(
+                "the tenant's egress log has not been exported yet: try again once [telemetry] egress_log takes entries".into(),
+            ));
+        }
+        sleep(EXPORT_POLL_INTERVAL).await;
+    }
+    Ok(())
 }
 
 /// Revokes the tenant's keys, and leaves it no quota for anything new.

@@ -12,7 +12,7 @@ pub(crate) const MIGRATIONS: [&str; 10] = [
     include_str!("migrations/007-quotas.sql"),
     include_str!("migrations/008-positions.sql"),
     include_str!("migrations/009-archive.sql"),
-    include_str!("migrations/010-domain-proofs.sql"),
+    include_str!("migrations/010-tenants.sql"),
 ];
 
 /// The PostgreSQL table that lists the migrations that have run.

@@ -44,6 +44,7 @@ impl Store {
         let folder = self.key_path.with_file_name("");
         let (connection, key) = self.open_backup(&backup)?;
         connection.execute("ATTACH ? AS live", [folder.join(DATABASE).to_string_lossy()])?;
+        refuse_if_tenant_replaced(&connection)?;
         if !delete_newer {
             refuse_if_newer(&connection)?;
         }
@@ -133,6 +134,18 @@ pub(crate) fn restore_offline(
         .iter()
         .try_for_each(|name| fs::rename(fresh.path().join(name), folder.join(name)))?;
     Ok(File::open(folder)?.sync_all()?)
+}
+
+/// The current keys are kept, and would open what belonged to an earlier tenant of the same name.
+fn refuse_if_tenant_replaced(backup: &Connection) -> Result<()> {
+    let sql = "SELECT name FROM live.deleted_tenants WHERE id NOT IN (SELECT id FROM main.deleted_tenants)
+               AND name IN (SELECT name FROM live.tenants INTERSECT SELECT name FROM main.tenants)";
+    match backup.prepare(sql)?.query_map([], |row| row.get::<_, String>(0))?.next().transpose()? {
+        Some(name) => Err(Error::Conflict(format!(
+            "the backup's tenant `{name}` has been deleted, and another has its name: use a newer backup, or delete that tenant first"
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn refuse_if_newer(backup: &Connection) -> Result<()> {

@@ -55,6 +55,11 @@ impl Tx<'_> {
         self.row(sql, [id], |row| row.get("digest").map(KeyDigest))
     }
 
+    /// For work that must not be finished once its caller has lost access, as by the deletion of its tenant.
+    pub(crate) fn require_unrevoked(&self, key: &ApiKeyRow) -> Result<()> {
+        self.digest_of_api_key(&key.id)?.map(drop).ok_or(Error::Unauthorized)
+    }
+
     /// The valid keys that are confined to `tenant`, or all valid keys.
     pub(crate) fn api_keys(&self, tenant: Option<&Name>) -> Result<Vec<ApiKeyRow>> {
         let sql = "SELECT * FROM api_keys WHERE revoked = 0 AND (tenant = ?1 OR ?1 IS NULL) ORDER BY tenant NULLS FIRST, name";

@@ -51,6 +51,7 @@ impl Tx<'_> {
         let sql =
             "UPDATE audit SET tenant = NULL, detail = ? || coalesce(': ' || detail, '') WHERE tenant = ?";
         self.write(sql, (format!("in the deleted tenant {name}"), name))?;
+        self.write("INSERT INTO deleted_tenants (id, name) VALUES (?, ?)", (&random::id(), name))?;
         self.write("DELETE FROM tenants WHERE name = ?", [name])
     }
 }

@@ -3,3 +3,9 @@ CREATE TABLE domain_proofs (
     tenant TEXT PRIMARY KEY REFERENCES tenants ON DELETE CASCADE,
     value  TEXT NOT NULL
 ) STRICT;
+
+-- Tells a restore whether a tenant of the backup is the one that has its name now.
+CREATE TABLE deleted_tenants (
+    id   TEXT PRIMARY KEY,
+    name TEXT NOT NULL
+) STRICT;
