@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::*;
 
 #[test]
-fn a_standby_stores_and_exports_each_entry_once_across_its_own_crash_and_an_outage_of_the_receiver() {
+fn each_entry_is_stored_once_across_a_standbys_crash_and_exported_when_the_receiver_is_up() {
     const REQUESTS: usize = 20;
     let cluster =
         Cluster::start_with("control,edge", "[telemetry]\negress_log = 'http://10.77.0.1:4318/v1/logs'");

@@ -102,21 +102,28 @@ impl Exporter {
         let exchange = async {
             let (head, body) = self.client.request(request).await?.into_parts();
             let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
-            anyhow::Ok((head.status, body.map(|body| body.to_bytes()).unwrap_or_default()))
+            // A server that is no receiver, or that expects TLS, answers 400 with text.
+            let kind = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+            anyhow::Ok((
+                head.status,
+                kind.is_some_and(|kind| kind.starts_with(b"application/")),
+                body.map(|body| body.to_bytes()).unwrap_or_default(),
+            ))
         };
         let rejected = match timeout(TIMEOUT, exchange).await.context("the receiver does not respond")?? {
-            (status, body) if status.is_success() => {
+            (status, _, body) if status.is_success() => {
+                self.limit = MAX_ENTRIES.min(self.limit + self.limit.div_ceil(10));
                 let partial =
                     ExportLogsServiceResponse::decode(body).ok().and_then(|body| body.partial_success);
                 partial.map_or(0, |partial| partial.rejected_log_records)
             }
-            (StatusCode::PAYLOAD_TOO_LARGE, _) if entries.len() > 1 => {
+            (StatusCode::PAYLOAD_TOO_LARGE, ..) if entries.len() > 1 => {
                 self.limit = entries.len() as u32 / 2;
                 return Ok(false);
             }
             // OTLP forbids a retry, which would also hold up every later entry.
-            (StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE, _) => entries.len() as i64,
-            (status, _) => return Err(anyhow!("the receiver responded with {status}")),
+            (StatusCode::BAD_REQUEST, true, _) | (StatusCode::PAYLOAD_TOO_LARGE, ..) => entries.len() as i64,
+            (status, ..) => return Err(anyhow!("the receiver responded with {status}")),
         };
         if rejected > 0 {
             tracing::error!(
@@ -135,4 +142,40 @@ fn parse_headers(list: &str) -> Option<HeaderMap> {
         Some((name.trim().parse::<HeaderName>().ok()?, value.ok()?))
     };
     list.split(',').filter(|pair| !pair.trim().is_empty()).map(parse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::post;
+    use jiff::Timestamp;
+    use porthole_config::log::{Entry, Event, Protocol};
+
+    use super::*;
+    use crate::testing::name;
+
+    /// What `send` returns for two entries, and the limit that it leaves.
+    async fn outcome(status: StatusCode, kind: &'static str) -> (Option<bool>, u32) {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut settings = Settings::default();
+        settings.telemetry.egress_log = format!("http://{}/", listener.local_addr().unwrap()).parse().ok();
+        let receiver =
+            axum::Router::new().route("/", post(async move |_: Bytes| (status, [(CONTENT_TYPE, kind)])));
+        tokio::spawn(axum::serve(listener, receiver).into_future());
+        let entries = [1, 2].map(|id| {
+            let (time, sandbox_id, event) =
+                (Timestamp::now(), crate::random::id(), Event::new(Protocol::Dns, None, None));
+            let entry = Entry { time, sandbox: name("a"), sandbox_id, policy: None, event, count: 1 };
+            StoredEntry { id, tenant: name("a"), entry }
+        });
+        let mut exporter = Exporter::new(&settings).unwrap().unwrap();
+        (exporter.send(&entries).await.ok(), exporter.limit)
+    }
+
+    #[tokio::test]
+    async fn only_a_receivers_own_rejection_gives_entries_up() {
+        assert_eq!(outcome(StatusCode::BAD_REQUEST, "application/x-protobuf").await.0, Some(true));
+        assert_eq!(outcome(StatusCode::BAD_REQUEST, "text/html").await.0, None);
+        assert_eq!(outcome(StatusCode::UNAUTHORIZED, "application/json").await.0, None);
+        assert_eq!(outcome(StatusCode::PAYLOAD_TOO_LARGE, "text/html").await, (Some(false), 1));
+    }
 }
