@@ -8,14 +8,16 @@ use jiff::Timestamp;
 use porthole_api::model::RoleInstance;
 use porthole_cluster::{HostClient, HostClients, HostEvent, Membership};
 use porthole_config::lifecycle::{State, Status};
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Digest, Name, SandboxId, Size};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
+use porthole_wire::images::{ImageRequest, Purpose};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Mutex, Notify, broadcast, watch};
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::Result;
+use crate::host_cache::HostCache;
 use crate::placement::Placement;
 use crate::store::SandboxRow;
 use crate::watch::Watchers;
@@ -38,11 +40,16 @@ pub(crate) struct Hosts {
     pub(crate) upload_wanted: Notify,
     /// Held while images are uploaded, since a second attempt at an image replaces the first.
     pub(crate) image_uploads: Mutex<()>,
+    max_image_size: Size,
     guest_exits: broadcast::Sender<SandboxId>,
 }
 
 impl Hosts {
-    pub(crate) fn new(queue: &Arc<WriteQueue>, membership: Option<Arc<Membership>>) -> Self {
+    pub(crate) fn new(
+        queue: &Arc<WriteQueue>,
+        membership: Option<Arc<Membership>>,
+        max_image_size: Size,
+    ) -> Self {
         let guest_exits = broadcast::Sender::new(MAX_QUEUED_EXITS);
         let exits = guest_exits.clone();
         let clients = HostClients::new(membership, move |_, event| {
@@ -59,6 +66,7 @@ impl Hosts {
             image_released: Notify::new(),
             upload_wanted: Notify::new(),
             image_uploads: Mutex::default(),
+            max_image_size,
             guest_exits,
         }
     }
@@ -69,7 +77,10 @@ impl Hosts {
             return Ok(host);
         }
         self.await_cleanup(&row.id).await?;
-        let placement = Arc::clone(&self.placement);
+        let (placement, tenant) = (Arc::clone(&self.placement), row.name.tenant.clone());
+        // A sandbox whose host was removed starts from its image again. An archived one has its own copy.
+        let image = row.settings.spec.image_digest.clone().filter(|_| row.archive_record.is_none());
+        let purpose = if row.settings.spec.driver.runs_vm() { Purpose::Vm } else { Purpose::Process };
         let assigned = self.queue.commit(move |tx, changes| {
             let mut row = tx.sandbox_with_id(&row.id)?.ok_or(Refusal::NoSandbox)?;
             if let Some(host) = row.host {
@@ -85,7 +96,34 @@ impl Hosts {
             changes.update_sandbox(tx, &row)?;
             Ok(host)
         });
-        assigned.await
+        let host = assigned.await?;
+        if let Some(digest) = image
+            && let Some((mut cache, manifest)) = self.fetch_image(&host, tenant.clone(), digest).await?
+        {
+            cache
+                .ask(ImageRequest::Prepare { tenant, manifest, purpose, max_size: self.max_image_size })
+                .await?;
+        }
+        Ok(host)
+    }
+
+    /// Has `host` fetch an image's missing blobs, if the archive has them. Returns the connection for whose lifetime the
+    /// host keeps them, and the image's manifest.
+    pub(crate) async fn fetch_image(
+        &self,
+        host: &Name,
+        tenant: Name,
+        digest: Digest,
+    ) -> Result<Option<(HostCache, String)>> {
+        if !self.placement.has_archive(host) {
+            return Ok(None);
+        }
+        let Some(object) = self.queue.read(move |tx| tx.archived_image(&tenant, &digest)).await? else {
+            return Ok(None);
+        };
+        let (mut cache, manifest) = (HostCache::open(&self.clients, host).await?, object.manifest.clone());
+        cache.ask(ImageRequest::Fetch(object)).await?;
+        Ok(Some((cache, manifest)))
     }
 
     pub(crate) async fn call(&self, row: &SandboxRow, request: Request) -> Result<Answer> {

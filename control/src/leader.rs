@@ -67,7 +67,7 @@ impl Leader {
         publisher.set_machines(machines);
         let (compiler, reserve) = (Arc::clone(&store.compiler), DiskReserve::of(&installation.folder()));
         let queue = Arc::new(WriteQueue::new(store, postgres.clone(), publisher, postgres.is_some()));
-        let hosts = Arc::new(Hosts::new(&queue, membership.clone()));
+        let hosts = Arc::new(Hosts::new(&queue, membership.clone(), settings.images.max_size));
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {
             statuses: StatusRecorder::start(Arc::clone(&queue)),

@@ -15,6 +15,7 @@ mod e2b;
 mod election;
 mod error;
 mod held_requests;
+mod host_cache;
 mod host_calls;
 mod http;
 mod images;
@@ -71,7 +72,7 @@ use crate::http::{ApiListener, Server};
 use crate::installation::Installation;
 use crate::leader::Leader;
 use crate::log::export::Exporter;
-use crate::ops::{cold_sandboxes, dashboard_sessions, deletion, shared_copies};
+use crate::ops::{cold_sandboxes, dashboard_sessions, deletion, snapshot_archive};
 use crate::store::{PostgresConfig, Store, backup, transfer};
 
 pub struct Control {
@@ -230,7 +231,7 @@ impl Control {
             Arc::clone(&leader.hosts),
             leader.settings().images.keep_unused,
         ));
-        tasks.spawn(shared_copies::keep_uploading(Arc::clone(&leader.hosts)));
+        tasks.spawn(snapshot_archive::keep_uploading(Arc::clone(&leader.hosts)));
         tasks.spawn(dashboard_sessions::keep_revoking_expired(Arc::clone(&leader.queue)));
         tasks.spawn(metrics_history::keep_recording(Arc::clone(&leader.history)));
         tasks.spawn(revocation::keep_tracking_predecessors(Arc::clone(leader.queue.watchers())));

@@ -64,7 +64,12 @@ impl Placement {
 
     /// Any host. Prefers a host that is ready, and then a host that has the archive.
     pub(crate) fn any_host(&self) -> Option<Name> {
-        let hosts = self.watchers.with_role(Role::Host).into_iter();
+        self.any_host_but(None)
+    }
+
+    pub(crate) fn any_host_but(&self, excluded: Option<&Name>) -> Option<Name> {
+        let hosts =
+            self.watchers.with_role(Role::Host).into_iter().filter(|(name, _)| Some(name) != excluded);
         hosts.max_by_key(|(name, stream)| (stream.is_ready(), self.has_archive(name))).map(|(name, _)| name)
     }
 
@@ -75,9 +80,9 @@ impl Placement {
             || row.host.is_none();
         let needed = if is_in_memory { row.settings.spec.memory_to_start() } else { 0 };
         let uses_memory = is_in_memory && row.settings.spec.driver != Driver::External;
-        let is_archived = row.host.is_none() && (row.archive_record.is_some() || row.origin.is_some());
+        let needs_archive = row.host.is_none() && (row.archive_record.is_some() || row.origin.is_some());
         let needs_version_2 =
-            row.settings.spec.needs_version_2() || (is_archived && row.archive_record.is_none());
+            row.settings.spec.needs_version_2() || (needs_archive && row.archive_record.is_none());
         let rejection_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
             let has_label = |(key, value)| labels.get(key) == Some(value);
             // A sandbox that reserves no memory still uses some.
@@ -89,7 +94,7 @@ impl Placement {
                 (*is_draining, "is draining"),
                 (!row.settings.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
                 (excluded.contains(&member.name), "has the sandbox, or is still deleting its files"),
-                (is_archived && load.is_some_and(|load| !load.has_archive), "has no [archive]"),
+                (needs_archive && load.is_some_and(|load| !load.has_archive), "has no [archive]"),
                 (load.is_some_and(is_full), "has too little memory free"),
             ]
             .into_iter()

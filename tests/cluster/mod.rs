@@ -12,7 +12,7 @@ mod refresh_tokens;
 mod reports;
 mod resuming;
 mod routing;
-mod shared_copies;
+mod snapshots_and_images;
 mod token_budgets;
 
 use porthole_config::sandbox::Driver;

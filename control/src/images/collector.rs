@@ -10,8 +10,8 @@ use porthole_wire::Role;
 use porthole_wire::images::ImageRequest;
 use tokio::time::timeout;
 
-use super::host_cache::HostCache;
 use crate::error::Result;
+use crate::host_cache::HostCache;
 use crate::host_calls::Hosts;
 
 const INTERVAL: Duration = Duration::from_secs(600);
@@ -33,8 +33,10 @@ pub(crate) async fn keep_collecting(hosts: Arc<Hosts>, keep_unused: Period) {
 pub(crate) async fn collect(hosts: &Hosts, keep_unused: Period) -> Result<()> {
     let ready = hosts.watchers.with_role(Role::Host).into_iter().filter(|(_, stream)| stream.is_ready());
     // The connections are opened before the store is read, so that a host keeps an image that is added in between.
-    let caches =
-        join_all(ready.map(async |(host, _)| Some((HostCache::open(hosts, &host).await.ok()?, host)))).await;
+    let caches = join_all(
+        ready.map(async |(host, _)| Some((HostCache::open(&hosts.clients, &host).await.ok()?, host))),
+    )
+    .await;
     let deleter = hosts.placement.any_host().filter(|host| hosts.placement.has_archive(host));
     let wanted = hosts.queue.commit(move |tx, changes| {
         keep_unused

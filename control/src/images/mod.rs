@@ -4,6 +4,5 @@
 
 pub(crate) mod archive;
 pub(crate) mod collector;
-pub(crate) mod host_cache;
 pub(crate) mod progress;
 pub(crate) mod pull;

@@ -17,11 +17,10 @@ use porthole_wire::helper::printable;
 use porthole_wire::host::Refusal;
 use porthole_wire::images::{Blob, ImageAnswer, ImageRequest, Purpose};
 
-use super::archive;
-use super::host_cache::HostCache;
 use super::progress::Pulls;
 use crate::auth::rights::Right;
 use crate::error::{Error, Result};
+use crate::host_cache::HostCache;
 use crate::host_calls::Hosts;
 use crate::store::{ApiKeyRow, ImageRow, Tx};
 
@@ -76,7 +75,8 @@ impl<'a> Puller<'a> {
             Source::Local(_) => {
                 Right::Operate.require(self.key, "an image on the host's disk")?;
                 let mut cache =
-                    HostCache::open(self.hosts, &host.map_or_else(|| self.default_host(), Ok)?).await?;
+                    HostCache::open(&self.hosts.clients, &host.map_or_else(|| self.default_host(), Ok)?)
+                        .await?;
                 let load = ImageRequest::Load {
                     tenant: tenant.clone(),
                     source: text.clone(),
@@ -127,12 +127,17 @@ impl Pull<'_> {
             let (tenant, name) = (self.image.tenant.clone(), self.image.name.clone());
             self.puller.hosts.queue.read(move |tx| tx.require_room_for_image(&tenant, &name)).await?;
         }
-        match archive::fetch(self.puller.hosts, host, &self.image).await {
-            Ok(fetched) => self.caches.extend(fetched),
+        match self
+            .puller
+            .hosts
+            .fetch_image(host, self.image.tenant.clone(), self.image.manifest.digest.clone())
+            .await
+        {
+            Ok(fetched) => self.caches.extend(fetched.map(|(cache, _)| cache)),
             // Another host or the registry may still have it.
             Err(error) => tracing::warn!(%host, %error, "cannot fetch an image from the archive"),
         }
-        let mut cache = HostCache::open(self.puller.hosts, host).await?;
+        let mut cache = HostCache::open(&self.puller.hosts.clients, host).await?;
         self.install(&mut cache, host, purpose).await.map_err(|error| failure(&self.image.source, error))?;
         self.caches.push(cache);
         let (image, is_stored, key) = (self.image.clone(), self.is_stored, self.puller.key.clone());
@@ -189,7 +194,10 @@ impl Pull<'_> {
         peers.retain(|(peer, stream)| peer != destination && stream.is_ready());
         for (peer, _) in peers {
             let get = async {
-                HostCache::open(hosts, &peer).await?.get(self.image.tenant.clone(), blob.clone()).await
+                HostCache::open(&hosts.clients, &peer)
+                    .await?
+                    .get(self.image.tenant.clone(), blob.clone())
+                    .await
             };
             if let Ok(contents) = get.await {
                 return Ok(contents.boxed());

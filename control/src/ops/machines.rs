@@ -15,13 +15,13 @@ use porthole_wire::Role;
 use porthole_wire::host::Refusal;
 
 use super::migration::{self, Destination};
-use super::{labels, shared_copies};
+use super::{labels, snapshot_archive};
 use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::images::collector;
 use crate::leader::Leader;
 use crate::random;
-use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx};
+use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx, Upload};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
 
@@ -86,7 +86,7 @@ pub(crate) async fn drain(leader: &Leader, name: Name) -> Result<Drained> {
     let outcomes: Vec<_> = stream::iter(rows).map(send).buffer_unordered(MOVES_AT_ONCE).collect().await;
     let mut left = BTreeMap::from_iter(outcomes.into_iter().flatten());
     let moved = (count - left.len()) as u64;
-    left.extend(shared_copies::evacuate(hosts, host).await?);
+    left.extend(snapshot_archive::evacuate(hosts, host).await?);
     if let Err(error) = collector::collect(hosts, leader.settings().images.keep_unused).await {
         tracing::warn!(%error, "cannot collect a drained host's images");
     }
@@ -108,6 +108,7 @@ async fn move_off(hosts: &Hosts, row: SandboxRow, host: &Name) -> Result<()> {
 }
 
 pub(crate) async fn remove(queue: &Arc<WriteQueue>, name: Name, force: bool) -> Result<Applied<Named>> {
+    let other_host = queue.publisher.placement.any_host_but(Some(&name));
     if name == queue.watchers().own_machine {
         return Err(Error::Conflict(format!(
             "the leader is on `{name}`; stop that first, so that a standby takes over"
@@ -128,11 +129,24 @@ pub(crate) async fn remove(queue: &Arc<WriteQueue>, name: Name, force: bool) -> 
             )));
         }
         rows.into_iter().try_for_each(|row| orphan(tx, changes, row, &name))?;
+        other_host.iter().try_for_each(|other| reassign_archive_cleanups(tx, changes, &name, other))?;
         tx.delete_machine(&name)?;
         changes.update_machines(tx)?;
         Ok(Named { name })
     });
     removed.await
+}
+
+/// Has `to` delete the objects in the archive that the removed host `from` no longer can.
+fn reassign_archive_cleanups(tx: &Tx<'_>, changes: &mut ChangeSet, from: &Name, to: &Name) -> Result<()> {
+    for (id, archived) in tx.pending_cleanups(from)? {
+        // The order also deletes the sandbox's files, and a sandbox that has moved may be on `to`.
+        if archived.is_some() && tx.sandbox_with_id(&id)?.is_none() {
+            changes.order_cleanup(tx, &id, to, archived)?;
+        }
+    }
+    let mut unfinished = tx.snapshots_on(from)?.into_iter().filter(|row| row.upload == Some(Upload::Begun));
+    unfinished.try_for_each(|row| changes.order_object_deletion(tx, &row.id, to))
 }
 
 /// Detaches a sandbox from a host that has been removed.

@@ -23,7 +23,7 @@ use super::{describe, settings, snapshots};
 use crate::error::{Error, Result};
 use crate::images::pull::Pull;
 use crate::leader::Leader;
-use crate::ops::{deletion, images, shared_copies};
+use crate::ops::{deletion, images, snapshot_archive};
 use crate::random;
 use crate::store::{ApiKeyRow, SandboxRow, Tx};
 
@@ -143,7 +143,7 @@ async fn prepare_snapshot(leader: &Leader, name: ScopedName, new: &NewSandbox) -
             !new.host_labels.is_empty() && row.host.iter().all(|own| leader.hosts.placement.has_archive(own))
         }
     };
-    if is_elsewhere { shared_copies::upload_snapshot(&leader.hosts, &row).await } else { Ok(()) }
+    if is_elsewhere { snapshot_archive::upload_snapshot(&leader.hosts, &row).await } else { Ok(()) }
 }
 
 /// The sandboxes that an identical request has created, if any are left. Fails if another sandbox has one of the names.
@@ -207,7 +207,7 @@ async fn insert_and_start(
         }
         // Several rows are forks, which start where their snapshot is.
         if let [row] = &rows[..] {
-            shared_copies::provide_snapshot(hosts, row).await?;
+            snapshot_archive::provide_snapshot(hosts, row).await?;
         }
         stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await?;
         hosts.watchers.await_statuses(rows.iter().filter_map(|row| row.host.clone())).await;

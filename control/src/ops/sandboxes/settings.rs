@@ -109,23 +109,31 @@ pub(super) fn new_row(
         (policy.map(Some), as_patch(labels), as_patch(env), as_patch(secrets));
     let change = SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper };
     apply(tx, change, &mut row)?;
-    row.host = match snapshot {
-        Some(snapshot) if !snapshot.is_archived() && host.is_some() && host != snapshot.host => {
-            return Err(Error::Conflict("the snapshot is not on that host, nor in the archive".into()));
-        }
-        Some(snapshot) if !snapshot.is_archived() => snapshot.host,
-        // The snapshot's own host need not fetch it.
-        _ => match row
-            .host
-            .take()
-            .filter(|_| host.is_none())
-            .map(|own| placement.choose(&row, Some(&own), &[]))
-        {
-            Some(Ok(own)) => Some(own),
-            _ => Some(placement.choose(&row, host.as_ref(), &[])?),
-        },
-    };
+    row.host = Some(match snapshot {
+        Some(snapshot) => host_for_child(placement, &row, snapshot, host)?,
+        None => placement.choose(&row, host.as_ref(), &[])?,
+    });
     Ok(row)
+}
+
+/// Prefers the snapshot's own host, which need not fetch it.
+fn host_for_child(
+    placement: &Placement,
+    row: &SandboxRow,
+    snapshot: SnapshotRow,
+    named: Option<Name>,
+) -> Result<Name> {
+    if !snapshot.is_archived() {
+        let own = snapshot.host.filter(|own| named.as_ref().is_none_or(|named| named == own));
+        return own
+            .ok_or_else(|| Error::Conflict("the snapshot is not on that host, nor in the archive".into()));
+    }
+    let unplaced = SandboxRow { host: None, ..row.clone() };
+    let own = snapshot
+        .host
+        .filter(|_| named.is_none())
+        .and_then(|own| placement.choose(&unplaced, Some(&own), &[]).ok());
+    own.map_or_else(|| placement.choose(&unplaced, named.as_ref(), &[]), Ok)
 }
 
 pub(super) fn fork_row(

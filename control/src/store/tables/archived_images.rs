@@ -1,7 +1,7 @@
 //! The copies of images in the archive.
 
 use porthole_config::{Digest, Name};
-use porthole_wire::images::ImageId;
+use porthole_wire::images::{ArchivedImage, ImageId};
 use porthole_wire::migration::MigrationId;
 
 use crate::error::Result;
@@ -9,10 +9,21 @@ use crate::store::sql::row::Row;
 use crate::store::transaction::Tx;
 
 impl Tx<'_> {
-    /// The id of the image's object, if that is complete.
-    pub(crate) fn archived_image(&self, tenant: &Name, digest: &Digest) -> Result<Option<MigrationId>> {
-        let sql = "SELECT id FROM archived_images WHERE tenant = ? AND digest = ? AND is_done = 1";
-        self.row(sql, (tenant, digest), |row| row.parsed("id"))
+    /// `None` unless the image's object is complete.
+    pub(crate) fn archived_image(&self, tenant: &Name, digest: &Digest) -> Result<Option<ArchivedImage>> {
+        let sql = "SELECT id, manifest FROM archived_images JOIN images USING (tenant, digest)
+                   WHERE tenant = ? AND digest = ? AND is_done = 1 LIMIT 1";
+        let found = self.row(sql, (tenant, digest), |row| Ok((row.parsed("id")?, row.get("manifest")?)))?;
+        found.map(|(id, manifest)| self.image_object(id, tenant.clone(), manifest)).transpose()
+    }
+
+    pub(crate) fn image_object(
+        &self,
+        id: MigrationId,
+        tenant: Name,
+        manifest: String,
+    ) -> Result<ArchivedImage> {
+        Ok(ArchivedImage { key: self.archive_key(&id, &id)?, id, tenant, manifest })
     }
 
     /// The images that the archive lacks, each with the text of its manifest.

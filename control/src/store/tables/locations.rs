@@ -55,7 +55,7 @@ impl Tx<'_> {
         host: &Name,
         archived: Option<&MigrationId>,
     ) -> Result<()> {
-        let sql = "INSERT INTO departures (id, host, archived) VALUES (?1, ?2, ?3) ON CONFLICT (id, host) DO UPDATE SET archived = ?3";
+        let sql = "INSERT INTO departures (id, host, archived) VALUES (?1, ?2, ?3) ON CONFLICT (id, host) DO UPDATE SET archived = coalesce(?3, departures.archived)";
         self.write(sql, (id, host, archived))
     }
 

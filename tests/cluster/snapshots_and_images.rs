@@ -56,6 +56,15 @@ fn a_snapshot_starts_on_any_host_outlives_its_own_and_is_deleted_everywhere() {
     assert_eq!(archive.objects(), 1);
     cluster.cli("snapshot delete kept").ok();
     assert_eq!((archive.objects(), files_in(&c, "snapshots")), (0, String::new()));
+
+    let orphan = counter(&cluster, "--host c");
+    cluster.cli("snapshot create counter orphaned").ok();
+    eventually("the archive has it", || cluster.cli("snapshot list").ok().contains("the archive"));
+    orphan.act("delete");
+    c.kill_all();
+    cluster.cli("snapshot delete orphaned").refused("host on c");
+    cluster.cli("host remove c").ok();
+    eventually("another host has deleted it from the archive", || archive.objects() == 0);
 }
 
 #[test]
@@ -71,9 +80,16 @@ fn an_image_from_a_path_outlives_its_host_and_leaves_the_archive_when_deleted() 
     assert_eq!(files_in(&a, "images"), "");
     cluster.cli("host remove a").ok();
 
-    let _hosts = cluster.hosts(["b"]);
+    let [b] = cluster.hosts(["b"]);
     let sandbox = cluster.create("box", Driver::Process, "--image tools", "");
     assert_contains(&sandbox.sh("cat /etc/passwd").ok(), "app:x:1000");
+
+    let _hosts = cluster.hosts(["c"]);
+    b.kill_all();
+    b.cli("down").ok();
+    cluster.cli("host remove b --force");
+    assert_contains(&sandbox.sh("cat /etc/passwd").ok(), "app:x:1000");
+    assert_eq!(host_of(&sandbox), "c");
     cluster.cli("image delete tools").ok();
     eventually("the image has left the archive", || archive.objects() == 0);
 }

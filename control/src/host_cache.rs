@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use porthole_cluster::Connection;
+use porthole_cluster::{Connection, HostClients};
 use porthole_config::Name;
 use porthole_runtime::json_lines;
 use porthole_wire::host::Refusal;
@@ -14,8 +14,6 @@ use porthole_wire::images::{Blob, ImageAnswer, ImageRequest, MAX_LINE_BYTES};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
-
-use crate::host_calls::Hosts;
 
 /// Longer than unpacking the largest image takes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -27,8 +25,8 @@ const CHUNK_BYTES: usize = 256 * 1024;
 pub(crate) struct HostCache(BufReader<Connection>);
 
 impl HostCache {
-    pub(crate) async fn open(hosts: &Hosts, host: &Name) -> Result<Self, Refusal> {
-        Ok(Self(BufReader::new(hosts.clients.link(host).dial_images().await?)))
+    pub(crate) async fn open(clients: &HostClients, host: &Name) -> Result<Self, Refusal> {
+        Ok(Self(BufReader::new(clients.link(host).dial_images().await?)))
     }
 
     pub(crate) async fn ask(&mut self, request: ImageRequest) -> Result<ImageAnswer, Refusal> {
