@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{Durability, StatusReport, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
@@ -27,9 +27,7 @@ impl StatusRecorder {
             let (mut batch, mut was_failing) = (Vec::new(), false);
             while waiting.recv_many(&mut batch, MAX_BATCH).await > 0 {
                 let (reports, _receipts): (Vec<StatusReport>, Vec<_>) = batch.drain(..).unzip();
-                let has_settled = reports.iter().any(|report| report.status.state.is_settled());
-                let durability = if has_settled { Durability::Immediate } else { Durability::Deferred };
-                let stored = queue.commit_as(durability, |tx, changes| store(tx, changes, reports)).await;
+                let stored = commit_around_failures(&queue, reports).await;
                 if let (Err(error), false) = (&stored, was_failing || queue.closed.is_cancelled()) {
                     tracing::warn!(%error, "cannot store the statuses that hosts reported");
                 }
@@ -44,6 +42,23 @@ impl StatusRecorder {
         let _ = self.0.send((report, handled)).await;
         receipt
     }
+}
+
+/// One sandbox's failure must not cost the others their statuses.
+async fn commit_around_failures(queue: &Arc<WriteQueue>, reports: Vec<StatusReport>) -> Result<()> {
+    let outcome = commit(queue, reports.clone()).await;
+    if matches!(outcome, Err(Error::Internal(_))) && reports.len() > 1 {
+        for report in reports {
+            let _ = commit(queue, vec![report]).await;
+        }
+    }
+    outcome
+}
+
+async fn commit(queue: &Arc<WriteQueue>, reports: Vec<StatusReport>) -> Result<()> {
+    let has_settled = reports.iter().any(|report| report.status.state.is_settled());
+    let durability = if has_settled { Durability::Immediate } else { Durability::Deferred };
+    queue.commit_as(durability, |tx, changes| store(tx, changes, reports)).await
 }
 
 fn store(tx: &Tx<'_>, changes: &mut ChangeSet, reports: Vec<StatusReport>) -> Result<()> {

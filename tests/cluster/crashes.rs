@@ -25,6 +25,9 @@ struct Restrictions {
     /// The policy allows one path, which has the number of its revision.
     attempted_revision: u32,
     confirmed_revision: u32,
+    /// How often a role has itself refused something just after it was forbidden. Most other attempts merely fail.
+    denied_paths: u32,
+    denied_tokens: u32,
 }
 
 impl Restrictions {
@@ -37,7 +40,9 @@ impl Restrictions {
         world.write("numbered.toml", &format!("name = 'numbered'\n{rules}"));
         if world.cli("policy apply numbered.toml").status == 0 {
             let former = std::mem::replace(&mut self.confirmed_revision, self.attempted_revision);
-            assert!(!reaches(world, former), "the policy's revision {former} is still in force");
+            let (has_reached, response) = attempt(world, former);
+            assert!(!has_reached, "the policy's revision {former} is still in force");
+            self.denied_paths += u32::from(response.contains("egress_denied"));
         }
         let issued: Value =
             serde_json::from_str(&world.cli("url guarded 3000 --json").stdout).unwrap_or_default();
@@ -45,7 +50,9 @@ impl Restrictions {
         // The edge of a cluster loads the route for this visit, and must then be told of the revocation.
         visit(preview, token);
         if world.cli(&format!("revoke guarded --token={id}")).status == 0 {
-            assert_ne!(visit(preview, token), "hello", "a revoked token works");
+            let response = visit(preview, token);
+            assert_ne!(response, "hello", "a revoked token works");
+            self.denied_tokens += u32::from(response.contains("token_invalid"));
             self.revoked_tokens.push(token.into());
         }
     }
@@ -67,7 +74,7 @@ impl Restrictions {
             .parse()
             .unwrap();
         assert!(stored >= self.confirmed_revision);
-        eventually("the stored policy is in force", || reaches(world, stored));
+        eventually("the stored policy is in force", || attempt(world, stored).0);
     }
 }
 
@@ -75,23 +82,30 @@ fn visit(preview: &Preview<'_>, token: &str) -> String {
     preview.anonymous("/").header(&format!("X-Porthole-Token: {token}")).0.run().stdout
 }
 
-fn reaches(world: &World, revision: u32) -> bool {
+/// Requests the path that a revision allows. Returns whether the server got the request, and the response.
+fn attempt(world: &World, revision: u32) -> (bool, String) {
     let path = format!("/revision/{revision}");
     let count = || world.internet.requests().iter().filter(|request| request.ends_with(&path)).count();
     let before = count();
-    world.sandbox("guarded").curl(&format!("-m 5 http://api.example.test{path}"));
-    count() > before
+    let response = world.sandbox("guarded").curl(&format!("-i -m 5 http://api.example.test{path}")).stdout;
+    (count() > before, response)
 }
 
-/// Every sandbox has its processes on its own host only, and the VM has never repeated itself.
+/// Every sandbox has its processes on its own host only, a deleted one is on none, and the VM has never repeated itself.
 fn assert_nothing_runs_twice(world: &World, hosts: [&Member; 2], acknowledged: &Acknowledged) {
     eventually("each sandbox runs where the store says", || {
-        acknowledged.assert_stored(world).iter().all(|sandbox| {
-            let (id, state) = (sandbox["id"].as_str().unwrap(), sandbox["state"].as_str().unwrap());
-            let is_expected =
-                |host: &Member| matches!(state, "running" | "paused") && sandbox["host"] == host.name;
-            hosts.iter().all(|host| host.runs(id) == is_expected(host))
-        })
+        let listed = acknowledged.assert_stored(world);
+        let is_listed = |id: &str| listed.iter().any(|sandbox| sandbox["id"] == id);
+        let folders = String::from_iter(
+            hosts.map(|host| shell(&format!("ls {:?}", host.path("state/host/sandboxes"))).ok()),
+        );
+        folders.lines().all(is_listed)
+            && listed.iter().all(|sandbox| {
+                let (id, state) = (sandbox["id"].as_str().unwrap(), sandbox["state"].as_str().unwrap());
+                let is_expected =
+                    |host: &Member| matches!(state, "running" | "paused") && sandbox["host"] == host.name;
+                hosts.iter().all(|host| host.runs(id) == is_expected(host))
+            })
     });
     let ticks =
         || Vec::from_iter(world.internet.requests().into_iter().filter(|request| request.contains("/tick/")));
@@ -172,10 +186,10 @@ fn kills_partitions_and_failovers_lose_no_acknowledged_change_and_run_nothing_tw
         }
     });
 
-    let Restrictions { revoked_tokens, confirmed_revision, .. } = restrictions.into_inner();
+    let Restrictions { revoked_tokens, denied_paths, denied_tokens, .. } = restrictions.into_inner();
     let moves = moves.into_inner();
-    eprintln!("acknowledged: {} revocations, {moves} moves", revoked_tokens.len());
-    assert!(!revoked_tokens.is_empty() && confirmed_revision > 0 && moves > 0, "too little was acknowledged");
+    eprintln!("acknowledged: {moves} moves; refused at once: {denied_tokens} tokens, {denied_paths} paths");
+    assert!(denied_paths > 0 && denied_tokens > 0 && moves > 0, "too little was acknowledged");
     revoked_tokens.iter().for_each(|token| assert_contains(&visit(&preview, token), "token_invalid"));
     acknowledged.into_inner().assert_in_force(world);
 }

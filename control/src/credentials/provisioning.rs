@@ -19,6 +19,7 @@ pub(crate) fn create_missing_keys(tx: &Tx<'_>, state: &StateDir, is_cluster: boo
     tx.authority(Purpose::Interception)?;
     tx.authority(Purpose::Ssh)?;
     tx.authority(Purpose::E2b)?;
+    tx.authority(Purpose::Hooks)?;
     if tx.signing_keys()?.is_empty() {
         tx.sign_with(&tx.add_signing_key()?)?;
     }

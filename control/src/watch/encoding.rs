@@ -136,6 +136,10 @@ impl Change for GatewayChange {
                 subject: Some(OutstandingItem::Policy(name.clone())),
                 ..Requirements::default()
             },
+            // A gateway of version 1 could not load a shipped plugin again.
+            Self::Plugins(PluginChange::Plugin { versions, .. }) if versions.is_empty() => {
+                Requirements::since(Version::V2)
+            }
             Self::Plugins(change) => plugin_requirements(change),
             Self::SecretLock { name, .. } => Requirements {
                 subject: Some(OutstandingItem::Secret(name.clone())),

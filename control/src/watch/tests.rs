@@ -1,7 +1,8 @@
 use std::pin::pin;
 
 use porthole_api::model::RoleInstance;
-use porthole_wire::plugins::PluginChange;
+use porthole_plugin_host::digest_of;
+use porthole_wire::plugins::{Compiled, PluginChange};
 use porthole_wire::watch::{GatewayChange, OutstandingItem, StandbyChange};
 use porthole_wire::{Role, Version};
 use serde_json::{Value, json};
@@ -117,7 +118,10 @@ async fn an_outstanding_subject_blocks_only_the_updates_about_that_subject() {
     let stream = stream();
     let mut process = Process::ready(&stream, 1).await;
     stream.note_outstanding(process.id, vec![OutstandingItem::Plugin(scoped("slow"))]);
-    let plugin = PluginChange::Plugin { name: scoped("slow"), versions: Default::default() };
+    let plugin = PluginChange::Plugin {
+        name: scoped("slow"),
+        versions: vec![(digest_of(b""), Compiled::from_trusted(Vec::new()).into())],
+    };
     let mut blocked = pin!(stream.publish(encode(&[GatewayChange::Plugins(plugin)])).confirmed());
     let mut other = pin!(stream.publish(change("other")).confirmed());
     process.acknowledge_next(&stream).await;

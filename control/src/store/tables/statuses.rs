@@ -13,6 +13,7 @@ use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 /// A host's report of one of its sandboxes.
+#[derive(Clone)]
 pub(crate) struct StatusReport {
     pub(crate) host: Name,
     pub(crate) id: SandboxId,
