@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::error::Error;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,11 +12,10 @@ use jiff::Timestamp;
 use porthole_cluster::watch_client::Follower;
 use porthole_cluster::{LogClient, Membership};
 use porthole_config::log::{Entry, Event, Protocol, Traffic};
+use porthole_config::policy::Outcome;
 use porthole_config::{Port, SandboxId, ScopedName};
 use porthole_runtime::channel::Sender;
 use porthole_wire::watch::{GatewayChange, LogBatch, Report, SandboxLog, Update};
-
-use super::Outcome;
 
 /// As a real gateway's.
 const MAX_BATCHES_PER_POLL: usize = 8;
@@ -44,7 +44,11 @@ impl Gateway {
         }
     }
 
-    async fn send_log(&mut self, stored: &[(u32, u32)], leader: &Sender<Report>) -> Outcome {
+    async fn send_log(
+        &mut self,
+        stored: &[(u32, u32)],
+        leader: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         self.unstored.take_if(|batch| stored.contains(&(batch.source, batch.id)));
         for _ in 0..MAX_BATCHES_PER_POLL {
             let Some(batch) = self.unstored.take().or_else(|| self.next_batch()) else { break };
@@ -59,7 +63,7 @@ impl Gateway {
     fn next_batch(&mut self) -> Option<Arc<LogBatch>> {
         let log = |(id, name): (&SandboxId, &ScopedName)| {
             let event = Event {
-                verdict: porthole_config::policy::Outcome::Allowed,
+                verdict: Outcome::Allowed,
                 method: Some("POST".into()),
                 path: Some("/v1/messages".into()),
                 status: Some(200),
@@ -81,7 +85,11 @@ impl Gateway {
 impl Follower for Gateway {
     type Change = GatewayChange;
 
-    async fn apply(&mut self, update: Update<GatewayChange>, reports: &Sender<Report>) -> Outcome {
+    async fn apply(
+        &mut self,
+        update: Update<GatewayChange>,
+        reports: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         for change in update.changes {
             match change {
                 GatewayChange::Egress(egress) => _ = self.sandboxes.insert(egress.id, egress.name),

@@ -1,6 +1,7 @@
 //! The host role of a simulated host.
 
 use std::collections::{HashMap, VecDeque};
+use std::error::Error;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,8 +17,6 @@ use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
 use porthole_wire::watch::{HostChange, Load, Report, Update};
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
-
-use super::Outcome;
 
 const MEMORY: u64 = 512 << 30;
 
@@ -109,7 +108,11 @@ impl HostState {
 impl Follower for Host {
     type Change = HostChange;
 
-    async fn apply(&mut self, update: Update<HostChange>, reports: &Sender<Report>) -> Outcome {
+    async fn apply(
+        &mut self,
+        update: Update<HostChange>,
+        reports: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let HostState { sandboxes, control, .. } = &mut *self.0.lock().await;
         let (before, is_first) = (sandboxes.len(), update.is_first());
         *control = Some(reports.clone());

@@ -33,8 +33,6 @@ use crate::net;
 
 const TICK: Duration = Duration::from_millis(5);
 
-type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
-
 /// Simulate a host for each join token, until killed. Each line of input is a command:
 ///
 /// `states COUNT RATE` pauses and wakes sandboxes, at RATE changes of state a second, until COUNT have been reported or the
@@ -132,7 +130,11 @@ async fn obey(hosts: Vec<Host>, unlogged: Vec<Rc<Cell<u64>>>) -> Result<()> {
 impl Follower for Tunnel {
     type Change = TunnelChange;
 
-    async fn apply(&mut self, _: Update<TunnelChange>, _: &Sender<Report>) -> Outcome {
+    async fn apply(
+        &mut self,
+        _: Update<TunnelChange>,
+        _: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
         Ok(())
     }
 }
