@@ -104,7 +104,7 @@ enum Command {
     Key(access::Keys),
     /// List tenants, with their usage and quotas
     Tenants,
-    /// Set a tenant's quota
+    /// Set a tenant's quota, or delete a tenant
     #[command(subcommand)]
     Tenant(tenant::Command),
     /// Show the audit log: which API key made which change

@@ -96,12 +96,12 @@ impl Set {
 pub(super) async fn list(context: &Context) -> Result<()> {
     let tenants: Vec<TenantUsage> = context.get("/v1/tenants").await?;
     let row =
-        |TenantUsage { name, sandboxes, images, snapshots, allocation, quota, traffic }: &TenantUsage| {
+        |TenantUsage { name, deleting, sandboxes, images, snapshots, allocation, quota, traffic }: &TenantUsage| {
             let size = |bytes: Option<u64>| {
                 or_dash(bytes.map(|bytes| if bytes == 0 { "0".into() } else { Size(bytes).to_string() }))
             };
             cells([
-                name,
+                &format!("{name}{}", if *deleting { " (deleting)" } else { "" }),
                 &share(sandboxes, quota.sandboxes),
                 &traffic.bytes_in,
                 &traffic.bytes_out,

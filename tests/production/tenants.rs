@@ -91,7 +91,8 @@ fn a_tenant_adds_a_domain_only_with_its_own_record_in_dns() {
     assert_eq!((refused.status, refused.body.contains("domain_unproven")), (403, true));
 
     publish_txt(name, "another record");
-    publish_txt(name, value);
+    acme.cli(&add("proven.customer.test")).refused("has another value");
+    publish_txt(name, &format!("\"{}\"", value.to_uppercase()));
     rival.cli(&add("proven.customer.test")).refused("prove that the tenant `rival`");
     acme.cli(&format!("{} --domain beside.customer.test", add("proven.customer.test")))
         .refused("controls beside");
@@ -110,7 +111,12 @@ fn a_tenants_last_log_entries_are_exported_before_they_are_deleted() {
     eventually("its sandbox is deleted", || {
         world.cli("sandbox list --tenant acme --json").stdout.trim() == "[]"
     });
+    world.cli("key create early --role admin --for-tenant acme").refused("is being deleted");
+    world.cli("tenant set acme --sandboxes 1").refused("is being deleted");
+    assert_contains(&world.cli("tenants").ok(), "acme (deleting)");
+    assert!(!world.api("GET", "/metrics").send().ok().contains("porthole_log_unexported_entries 0"));
     let receiver = venv_python().arg(format!("{FIXTURES}/collector.py")).in_background();
     assert_contains(&receiver.line_with("last.example.test"), "acme");
     assert_eq!(deletion.wait(), Some(0));
+    assert_contains(&world.api("GET", "/metrics").send().ok(), "porthole_log_unexported_entries 0");
 }

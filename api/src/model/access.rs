@@ -83,6 +83,9 @@ impl QuotaChange {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct TenantUsage {
     pub name: Name,
+    /// Whether the tenant's deletion has begun, and is unfinished.
+    #[serde(default)]
+    pub deleting: bool,
     pub sandboxes: u32,
     #[serde(default)]
     pub images: u32,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
@@ -41,6 +41,12 @@ impl Exporter {
     /// Reads the operator's root certificates, so call this before dropping privileges.
     pub(crate) fn new(settings: &Settings) -> anyhow::Result<Option<Self>> {
         let Some(url) = &settings.telemetry.egress_log else { return Ok(None) };
+        let has_login = url.0.authority().is_some_and(|authority| authority.as_str().contains('@'));
+        ensure!(
+            !has_login,
+            "[telemetry] egress_log cannot hold a login; send it as a header, with {}",
+            HEADER_VARIABLES[1]
+        );
         let set = HEADER_VARIABLES.iter().find_map(|name| Some((name, std::env::var(name).ok()?)));
         let headers = set.map(|(name, list)| {
             parse_headers(&list).with_context(|| format!("expected NAME=VALUE,… in {name}"))
@@ -56,16 +62,25 @@ impl Exporter {
 
     /// Every control runs this. They take turns, and a standby goes before the leader.
     pub(crate) async fn keep_exporting(mut self, log: Arc<Log>, is_standby: bool) {
-        let mut backoff = INTERVAL;
+        let (mut backoff, mut last_failure) = (INTERVAL, None);
         loop {
             match self.export_next(&log, is_standby).await {
                 Ok(has_more) => {
+                    if last_failure.take().is_some() {
+                        tracing::info!("the export of the egress log has stopped failing");
+                    }
                     backoff = INTERVAL;
                     sleep(if has_more { Duration::ZERO } else { INTERVAL }).await;
                 }
                 Err(error) => {
-                    if backoff == INTERVAL {
-                        tracing::warn!("cannot export the egress log, and will keep trying: {error:#}");
+                    let failure = format!("{error:#}");
+                    if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
+                        let (host, path) = (self.url.host().unwrap_or_default(), self.url.path());
+                        tracing::warn!(
+                            host,
+                            path,
+                            "cannot export the egress log, and will keep trying: {failure}"
+                        );
                     }
                     sleep(backoff).await;
                     backoff = MAX_BACKOFF.min(2 * backoff);
@@ -76,7 +91,7 @@ impl Exporter {
 
     /// Returns whether more entries may be waiting.
     async fn export_next(&mut self, log: &Log, is_standby: bool) -> anyhow::Result<bool> {
-        if !log.read(|log| log.has_unexported()).await? {
+        if log.read(|log| log.count_unexported()).await? == 0 {
             return Ok(false);
         }
         let Some(after) = log.write(move |log| log.lease_export(is_standby)).await? else { return Ok(false) };
@@ -122,12 +137,18 @@ impl Exporter {
                 return Ok(false);
             }
             // OTLP forbids a retry, which would also hold up every later entry.
-            (StatusCode::BAD_REQUEST, true, _) | (StatusCode::PAYLOAD_TOO_LARGE, ..) => entries.len() as i64,
-            (status, ..) => return Err(anyhow!("the receiver responded with {status}")),
+            (StatusCode::BAD_REQUEST, true, _) => entries.len() as i64,
+            (StatusCode::NOT_FOUND, ..) => {
+                bail!("the receiver responded with 404; its path is usually /v1/logs")
+            }
+            (status, ..) => bail!("the receiver responded with {status}"),
         };
         if rejected > 0 {
+            let [first, last] = [entries.first(), entries.last()].map(|entry| entry.map(|entry| entry.id));
             tracing::error!(
                 entries = rejected,
+                first,
+                last,
                 "the receiver of the egress log has rejected entries as invalid"
             );
         }

@@ -22,9 +22,11 @@ pub(super) struct StoredEntry {
 }
 
 impl Reader {
-    pub(super) fn has_unexported(&self) -> Result<bool> {
-        let sql = "SELECT 1 FROM export WHERE last_id < (SELECT max(id) FROM entries)";
-        Ok(!self.0.rows(sql, (), |_| Ok(()))?.is_empty())
+    /// Counts by ids, and so includes entries that have been deleted in between.
+    pub(crate) fn count_unexported(&self) -> Result<u64> {
+        let sql = "SELECT coalesce((SELECT max(id) FROM entries), 0) - last_id AS count FROM export";
+        let count = self.0.rows(sql, (), |row| row.get::<i64>("count"))?.pop();
+        Ok(count.and_then(|count| count.try_into().ok()).unwrap_or(0))
     }
 
     pub(crate) fn is_exported(&self, id: i64) -> Result<bool> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use hickory_resolver::TokioResolver;
-use hickory_resolver::proto::rr::RData;
+use hickory_resolver::proto::rr::{RData, Record};
 use porthole_api::model::DomainProof;
 use porthole_config::{HostName, Name};
 use tokio::time::timeout;
@@ -46,11 +46,17 @@ pub(super) async fn require(
         if zones.iter().any(|zone| proven.contains(zone)) {
             continue;
         }
-        let found = join_all(zones.iter().map(|zone| has_record(resolver, zone, &value))).await;
-        let Some(index) = found.iter().rposition(|found| *found == Some(true)) else {
-            let cause = if found[0].is_none() { "; the DNS lookup failed" } else { "" };
+        let found = join_all(zones.iter().map(|zone| records_at(resolver, zone))).await;
+        let Some(index) =
+            found.iter().rposition(|records| records.iter().flatten().any(|text| *text == value))
+        else {
+            let cause = match &found[0] {
+                None => "DNS does not answer for the record",
+                Some(records) if records.is_empty() => "the record does not exist",
+                Some(_) => "the record has another value",
+            };
             return Err(Error::DomainUnproven(format!(
-                "prove that the tenant `{tenant}` controls {domain}: add the DNS record `{LABEL}.{domain} TXT \"{value}\"`, and try again{cause}"
+                "cannot prove that the tenant `{tenant}` controls {domain}: {cause}. It must be `{LABEL}.{domain} TXT \"{value}\"`"
             )));
         };
         proven.insert(zones[index]);
@@ -58,15 +64,14 @@ pub(super) async fn require(
     Ok(())
 }
 
-/// `None` if DNS gives no answer.
-async fn has_record(resolver: &TokioResolver, zone: &str, value: &str) -> Option<bool> {
+/// The values, without what DNS panels and people add to them. `None` if DNS gives no answer.
+async fn records_at(resolver: &TokioResolver, zone: &str) -> Option<Vec<String>> {
+    let value = |record: &Record| match &record.data {
+        RData::TXT(text) => Some(text.to_string().trim_matches([' ', '"', '.']).to_ascii_lowercase()),
+        _ => None,
+    };
     match timeout(LOOKUP_TIMEOUT, resolver.txt_lookup(format!("{LABEL}.{zone}."))).await.ok()? {
-        Ok(found) => Some(
-            found
-                .answers()
-                .iter()
-                .any(|record| matches!(&record.data, RData::TXT(text) if text.to_string().trim() == value)),
-        ),
-        Err(error) => error.is_no_records_found().then_some(false),
+        Ok(found) => Some(found.answers().iter().filter_map(value).collect()),
+        Err(error) => error.is_no_records_found().then(Vec::new),
     }
 }

@@ -12,8 +12,8 @@ use porthole_runtime::metrics::{self, gauge};
 use porthole_wire::Role;
 use tokio::time::timeout;
 
-use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
+use crate::leader::Leader;
 use crate::local_addresses;
 use crate::watch::Watchers;
 use crate::write_queue::{LaneKey, WriteQueue};
@@ -57,7 +57,12 @@ pub(crate) async fn count_sandboxes(
 }
 
 /// The metrics of all roles, in Prometheus's text format.
-pub(crate) async fn metrics_text(queue: &Arc<WriteQueue>, reserve: &DiskReserve) -> Result<String> {
+pub(crate) async fn metrics_text(leader: &Leader) -> Result<String> {
+    let Leader { queue, reserve, collector, installation, .. } = leader;
+    let unexported = match installation.log_exporter {
+        Some(_) => collector.log.read(|log| log.count_unexported()).await?,
+        None => 0,
+    };
     let watchers = queue.watchers();
     let counts = count_sandboxes(queue, None).await?;
     let sandboxes =
@@ -73,6 +78,11 @@ pub(crate) async fn metrics_text(queue: &Arc<WriteQueue>, reserve: &DiskReserve)
     Ok(metrics::exposition([
         gauge("porthole_sandboxes", "Sandboxes on record.", sandboxes),
         gauge("porthole_role_ready", "Whether a role is running and up to date.", roles),
+        gauge(
+            "porthole_log_unexported_entries",
+            "Entries of the egress log that wait for export.",
+            [(vec![], unexported)],
+        ),
         gauge(
             "porthole_disk_free_bytes",
             "On the disk of the state folder.",

@@ -37,6 +37,7 @@ pub(crate) async fn list(collector: &LogCollector, confined_to: Option<Name>) ->
                 images: tx.count_images(&name)?,
                 snapshots: tx.count_snapshots(&name)?,
                 allocation: tx.allocation(&name)?,
+                deleting: tx.is_being_deleted(&name)?,
                 quota: tx.quota(&name)?,
                 traffic: traffic.remove(&name).unwrap_or_default(),
                 name,
@@ -110,7 +111,8 @@ async fn await_export(log: &Log, tenant: Name) -> Result<()> {
     while !log.read(move |log| log.is_exported(last)).await? {
         if Instant::now() > deadline {
             return Err(Error::Conflict(
-                "the tenant's egress log has not been exported yet: try again once [telemetry] egress_log takes entries".into(),
+                "the tenant's keys, sandboxes and snapshots are deleted, but the rest waits for its egress log to be exported: \
+                 run this again once the receiver works, or [telemetry] egress_log is removed".into(),
             ));
         }
         sleep(EXPORT_POLL_INTERVAL).await;
@@ -131,12 +133,16 @@ fn lock_out(tx: &Tx<'_>, changes: &mut ChangeSet, tenant: &Name) -> Result<()> {
     } else if let Some(name) = tx.any_quarantined_sandbox(tenant)? {
         return Err(quarantine::refusal(&tx.sandbox(&ScopedName { tenant: tenant.clone(), name })?));
     }
+    if tx.is_being_deleted(tenant)? {
+        return Ok(());
+    }
     tx.api_keys(Some(tenant))?.iter().try_for_each(|key| tx.revoke_api_key(&key.id))?;
     changes.api_keys = Some(tx.api_key_fingerprints()?);
     tx.set_quota(
         tenant,
         Quota { sandboxes: Some(0), images: Some(0), snapshots: Some(0), ..Quota::default() },
-    )
+    )?;
+    tx.begin_tenant_deletion(tenant)
 }
 
 async fn delete_sandboxes(leader: &Leader, tenant: &Name) -> Result<Vec<RoleInstance>> {

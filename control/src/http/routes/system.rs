@@ -26,7 +26,7 @@ pub(crate) async fn get_status(call: Call) -> Json<SystemStatus> {
 /// Get the metrics of all roles, in Prometheus's text format.
 #[utoipa::path(get, path = "/metrics", tag = "system", responses((status = 200, body = String), Error))]
 pub(crate) async fn get_metrics(call: Call) -> Result<impl IntoResponse> {
-    let text = monitoring::metrics_text(&call.leader.queue, &call.leader.reserve).await?;
+    let text = monitoring::metrics_text(&call.leader).await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 

@@ -138,7 +138,7 @@ pub(crate) fn restore_offline(
 
 /// The current keys are kept, and would open what belonged to an earlier tenant of the same name.
 fn refuse_if_tenant_replaced(backup: &Connection) -> Result<()> {
-    let sql = "SELECT name FROM live.deleted_tenants WHERE id NOT IN (SELECT id FROM main.deleted_tenants)
+    let sql = "SELECT name FROM live.tenant_deletions WHERE is_done AND id NOT IN (SELECT id FROM main.tenant_deletions WHERE is_done)
                AND name IN (SELECT name FROM live.tenants INTERSECT SELECT name FROM main.tenants)";
     match backup.prepare(sql)?.query_map([], |row| row.get::<_, String>(0))?.next().transpose()? {
         Some(name) => Err(Error::Conflict(format!(

@@ -1,7 +1,7 @@
 -- Runs on a backup, with the current store attached as `live`. Settings go back to the backup's. The state of
 -- sandboxes and keys does not, so a restore never undoes a revocation or a quarantine.
 
-INSERT OR IGNORE INTO deleted_tenants SELECT * FROM live.deleted_tenants WHERE name NOT IN (SELECT name FROM main.tenants);
+INSERT OR IGNORE INTO tenant_deletions SELECT * FROM live.tenant_deletions WHERE name NOT IN (SELECT name FROM main.tenants);
 INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
 -- A tenant that is newer than the backup keeps its keys, and so must keep its quota.
 INSERT OR IGNORE INTO quotas SELECT tenant, limits, '{"sandboxes":0,"memory":0,"disk":0}' FROM live.quotas

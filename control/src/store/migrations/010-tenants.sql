@@ -4,8 +4,9 @@ CREATE TABLE domain_proofs (
     value  TEXT NOT NULL
 ) STRICT;
 
--- Tells a restore whether a tenant of the backup is the one that has its name now.
-CREATE TABLE deleted_tenants (
-    id   TEXT PRIMARY KEY,
-    name TEXT NOT NULL
+-- The rows stay, and tell a restore whether a tenant of the backup is the one that has its name now.
+CREATE TABLE tenant_deletions (
+    id      TEXT PRIMARY KEY,
+    name    TEXT NOT NULL,
+    is_done INTEGER NOT NULL
 ) STRICT;

@@ -17,8 +17,22 @@ impl Tx<'_> {
         exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
     }
 
+    pub(crate) fn is_being_deleted(&self, tenant: &Name) -> Result<bool> {
+        self.exists("SELECT 1 FROM tenant_deletions WHERE name = ? AND is_done = 0", [tenant])
+    }
+
+    /// From then on, the tenant gets no key, and its quota stays as it is.
+    pub(crate) fn begin_tenant_deletion(&self, name: &Name) -> Result<()> {
+        self.write("INSERT INTO tenant_deletions (id, name, is_done) VALUES (?, ?, 0)", (&random::id(), name))
+    }
+
     /// Does nothing if the tenant exists.
     pub(super) fn add_tenant(&self, name: &Name) -> Result<()> {
+        if self.is_being_deleted(name)? {
+            return Err(Error::Conflict(format!(
+                "the tenant `{name}` is being deleted: finish that with `porthole tenant delete {name}`"
+            )));
+        }
         self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [name])
     }
 
@@ -51,7 +65,7 @@ impl Tx<'_> {
         let sql =
             "UPDATE audit SET tenant = NULL, detail = ? || coalesce(': ' || detail, '') WHERE tenant = ?";
         self.write(sql, (format!("in the deleted tenant {name}"), name))?;
-        self.write("INSERT INTO deleted_tenants (id, name) VALUES (?, ?)", (&random::id(), name))?;
+        self.write("UPDATE tenant_deletions SET is_done = 1 WHERE name = ?", [name])?;
         self.write("DELETE FROM tenants WHERE name = ?", [name])
     }
 }
