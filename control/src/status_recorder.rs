@@ -117,6 +117,10 @@ mod tests {
         }
         let _ = last.unwrap().await;
 
+        let evicted = rows[1].id.clone();
+        let counts =
+            queue.transact(move |tx| tx.mark_cold(&evicted, None).and_then(|()| tx.count_by_state(None)));
+        assert_eq!(counts.await.unwrap(), [("paused".into(), 150)].into());
         for row in rows {
             let read = move |tx: &Tx<'_>| {
                 Ok((
@@ -125,7 +129,7 @@ mod tests {
                 ))
             };
             let (row, events) = queue.read(read).await.unwrap();
-            assert_eq!((row.status.state, row.is_cold), (State::Paused, false));
+            assert_eq!((row.status.state, row.is_cold), (State::Paused, row.name == scoped("s1")));
             let expected = [State::Running, State::Paused].map(EventKind::of_entering);
             assert_eq!(Vec::from_iter(events[1..].iter().map(|(_, change)| Some(change.event))), expected);
         }

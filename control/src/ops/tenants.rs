@@ -33,7 +33,7 @@ pub(crate) async fn list(collector: &LogCollector, confined_to: Option<Name>) ->
         let tenants = confined_to.map_or_else(|| tx.tenants(), |own| Ok(vec![own]))?;
         let usage = |name| {
             Ok(TenantUsage {
-                sandboxes: tx.count_by_state(Some(&name))?.values().sum(),
+                sandboxes: tx.count_sandboxes(&name)?,
                 images: tx.count_images(&name)?,
                 snapshots: tx.count_snapshots(&name)?,
                 allocation: tx.allocation(&name)?,
@@ -85,7 +85,7 @@ pub(crate) async fn delete(leader: &Leader, name: Name) -> Result<Applied<Named>
 
     let deleted = queue.apply(move |tx, changes| {
         lock_out(tx, changes, &name)?;
-        if !tx.count_by_state(Some(&name))?.is_empty() || !tx.snapshots(Some(&name))?.is_empty() {
+        if tx.count_sandboxes(&name)? > 0 || !tx.snapshots(Some(&name))?.is_empty() {
             return Err(Error::Conflict(
                 "the tenant has just been given a sandbox or a snapshot; try again".into(),
             ));

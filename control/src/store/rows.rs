@@ -221,7 +221,7 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
             host_labels: row.json("host_labels")?,
         },
         status: row.json("status")?,
-        settled_state: row.get("settled_state")?,
+        settled_state: read_settled_state(row)?,
         host: row.optional("host")?,
         migration: row.optional("ticket")?.map(|migration_id| ActiveMigration { migration_id, destination }),
         archive_record: row.optional_json("stowage")?,
@@ -229,4 +229,8 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         shares_budgets_of: row.optional("budget_owner")?,
         grants: row.json("grants")?,
     })
+}
+
+pub(super) fn read_settled_state(row: &Row<'_>) -> Result<String> {
+    row.get::<Option<String>>("unindexed_state")?.map_or_else(|| row.get("settled_state"), Ok)
 }

@@ -2,7 +2,7 @@
 
 /// The schema's version is the number of migrations that have run. Never change a released migration's statements.
 /// Each migration runs in both databases, so use only the types INTEGER, TEXT and BLOB.
-pub(crate) const MIGRATIONS: [&str; 10] = [
+pub(crate) const MIGRATIONS: [&str; 11] = [
     include_str!("migrations/001-start.sql"),
     include_str!("migrations/002-cluster.sql"),
     include_str!("migrations/003-images.sql"),
@@ -13,6 +13,7 @@ pub(crate) const MIGRATIONS: [&str; 10] = [
     include_str!("migrations/008-positions.sql"),
     include_str!("migrations/009-archive.sql"),
     include_str!("migrations/010-tenants.sql"),
+    include_str!("migrations/011-statuses.sql"),
 ];
 
 /// The PostgreSQL table that lists the migrations that have run.

@@ -14,7 +14,7 @@ INSERT OR IGNORE INTO events SELECT * FROM live.events;
 INSERT OR REPLACE INTO token_shares SELECT * FROM live.token_shares;
 
 -- Assume that every sandbox is stopped. Hosts report the sandboxes that are running.
-UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
+UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', unindexed_state = NULL, status = json_set(status, '$.state', 'stopped');
 
 -- If this installation has deleted a sandbox, its revocations are lost. So revoke all access to the installation's
 -- own sandboxes, and then copy back the current access of the sandboxes that still exist.
@@ -29,7 +29,7 @@ DELETE FROM preview_needs WHERE sandbox IN known;
 -- The current timers are kept too: an old timer could have expired, and would delete the sandbox.
 UPDATE sandboxes
 SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at, grants, is_public, restriction) =
-    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at, now.grants, now.is_public, now.restriction)
+    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, coalesce(now.unindexed_state, now.settled_state), now.status, now.is_shelved, now.due_at, now.grants, now.is_public, now.restriction)
 FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
 INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
 WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);

@@ -12,7 +12,8 @@ const MAX_DUE_PER_QUERY: u32 = 1000;
 impl Tx<'_> {
     /// `due` is when a timer of the sandbox next expires, so that the sandbox must be loaded.
     pub(crate) fn mark_cold(&self, id: &SandboxId, due: Option<Timestamp>) -> Result<()> {
-        let sql = "UPDATE sandboxes SET is_shelved = 1, due_at = ? WHERE id = ?";
+        let sql = "UPDATE sandboxes SET is_shelved = 1, due_at = ?,
+                   settled_state = coalesce(unindexed_state, settled_state), unindexed_state = NULL WHERE id = ?";
         self.write_cached(sql, (due.map(Timestamp::as_second), id)).map(drop)
     }
 

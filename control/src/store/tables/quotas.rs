@@ -69,6 +69,10 @@ impl Tx<'_> {
         checked.map(Some).map_err(|reason| Error::QuotaExceeded(tenant.clone(), reason.0))
     }
 
+    pub(crate) fn count_sandboxes(&self, tenant: &Name) -> Result<u32> {
+        self.count("SELECT count(*) AS count FROM sandboxes WHERE tenant = ?", tenant)
+    }
+
     pub(crate) fn count_images(&self, tenant: &Name) -> Result<u32> {
         self.count("SELECT count(*) AS count FROM images WHERE tenant = ?", tenant)
     }

@@ -150,15 +150,25 @@ impl Tx<'_> {
 
     /// Counts the sandboxes of `tenant`, or of all tenants, by their last state that was not transitional.
     pub(crate) fn count_by_state(&self, tenant: Option<&Name>) -> Result<BTreeMap<String, u32>> {
-        let sql = "SELECT settled_state, count(*) AS count FROM sandboxes WHERE tenant BETWEEN ? AND ? GROUP BY tenant, settled_state";
+        // The first part reads only an index. The others correct it, for the sandboxes that are not cold.
+        let sql = "WITH overridden AS (SELECT settled_state, unindexed_state FROM sandboxes
+                       WHERE is_shelved = 0 AND unindexed_state <> settled_state AND tenant BETWEEN ?1 AND ?2)
+                   SELECT settled_state AS state, count(*) AS count FROM sandboxes
+                       WHERE tenant BETWEEN ?1 AND ?2 GROUP BY tenant, settled_state
+                   UNION ALL SELECT settled_state, -count(*) FROM overridden GROUP BY settled_state
+                   UNION ALL SELECT unindexed_state, count(*) FROM overridden GROUP BY unindexed_state";
         let tenants = tenant.map_or(["", "~"], |tenant| [tenant.as_str(); 2]);
-        let mut count_by_state = BTreeMap::new();
-        let counts =
-            self.rows(sql, tenants, |row| Ok((row.get("settled_state")?, row.get::<u32>("count")?)))?;
-        for (state, count) in counts {
-            *count_by_state.entry(state).or_default() += count;
+        let mut counts = BTreeMap::<String, i64>::new();
+        for (state, count) in
+            self.rows(sql, tenants, |row| Ok((row.get("state")?, row.get::<i64>("count")?)))?
+        {
+            *counts.entry(state).or_default() += count;
         }
-        Ok(count_by_state)
+        Ok(counts
+            .into_iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(state, count)| (state, count as u32))
+            .collect())
     }
 
     /// Frees the name at once. The caller must also order the sandbox's hosts to delete its files.

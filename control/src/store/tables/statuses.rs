@@ -8,7 +8,7 @@ use porthole_config::lifecycle::{State, Status};
 use porthole_config::{Name, SandboxId, ScopedName};
 
 use crate::error::Result;
-use crate::store::rows::SandboxRow;
+use crate::store::rows::{SandboxRow, read_settled_state};
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
@@ -46,7 +46,7 @@ impl Tx<'_> {
             cached.settled_state.clone_from(&row.settled_state);
             cached.archive_record.clone_from(&row.archive_record);
         }
-        let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
+        let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, unindexed_state = NULL, stowage = ? WHERE id = ?";
         let archive_record = row.archive_record.as_ref().map(Json);
         self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, archive_record, &row.id))
     }
@@ -97,7 +97,7 @@ impl Tx<'_> {
                 None => uncached.push(id.clone()),
             }
         }
-        let select = "SELECT id, tenant, name, host, status, settled_state,
+        let select = "SELECT id, tenant, name, host, status, settled_state, unindexed_state,
                       is_shelved = 1 OR stowage IS NOT NULL AS is_cold_or_archived FROM sandboxes WHERE id";
         rows.extend(self.rows_among(select, &uncached, |row| Ok((row.parsed("id")?, read(row)?)))?);
         Ok(rows)
@@ -110,7 +110,7 @@ impl Tx<'_> {
                 cached.settled_state.clone_from(&row.settled_state);
             }
         }
-        let sql = "UPDATE sandboxes SET status = column2, state = column3, settled_state = column4
+        let sql = "UPDATE sandboxes SET status = column2, state = column3, unindexed_state = column4
                    FROM (VALUES {rows}) AS reported WHERE id = column1";
         let values = rows
             .iter()
@@ -130,7 +130,7 @@ fn read(row: &Row<'_>) -> Result<StatusRow> {
         name: row.scoped_name()?,
         host: row.optional("host")?,
         status: row.json("status")?,
-        settled_state: row.get("settled_state")?,
+        settled_state: read_settled_state(row)?,
         is_cold_or_archived: row.get("is_cold_or_archived")?,
     })
 }
