@@ -25,6 +25,8 @@ SANDBOXES = 50_000
 WAVES, CHANGES_PER_WAVE = 4, 150_000
 # The rates of changes of state under which creations are measured, and how many creations each time.
 BACKGROUND_RATES, CREATIONS_BESIDE = (10_000, 25_000), 10_000
+# Callers that never pause take the writer's time in proportion to their number.
+IN_FLIGHT_BESIDE = 50
 LOG_ENTRIES = 1_000_000
 
 
@@ -56,10 +58,10 @@ class SimulatedCluster:
     def is_ready(self) -> bool:
         return self.first.is_ready() and len(self.first.request("GET", "hosts")) == self.machines
 
-    def create(self, count: int) -> list[float]:
+    def create(self, count: int, in_flight: int = IN_FLIGHT) -> list[float]:
         """Returns the seconds that each creation took."""
         fields = json.dumps({"policy": "shared", "labels": {"team": "bench"}})
-        options = ["--concurrency", str(IN_FLIGHT), "--first", str(self.created)]
+        options = ["--concurrency", str(in_flight), "--first", str(self.created)]
         printed = self.env.run(self.env.rig, "create", self.first.api, self.first.key, count, fields, *options)
         self.created += count
         return list(map(float, printed.split()))
@@ -135,7 +137,7 @@ def creations(env: Environment) -> Results:
         before = cluster.number(last_event)
         with cluster.measured() as used:
             cluster.order(f"states {600 * rate} {rate}")
-            cluster.create(CREATIONS_BESIDE)
+            cluster.create(CREATIONS_BESIDE, IN_FLIGHT_BESIDE)
             cluster.order("stop")
             changes, events = cluster.reported()
             cluster.await_number(last_event, before + events + 2 * CREATIONS_BESIDE)
