@@ -219,6 +219,7 @@ fn previews_and_wakes_work_while_postgres_is_down_and_nothing_is_missed() {
     world.postgres.as_mut().unwrap().crash();
 
     assert_eq!(Preview { world: &world, origin, token, link }.get("/").ok(), "hello");
+    assert_contains(&world.api("GET", "/v1/status").send().body, "store_unavailable");
     assert_contains(&world.api("GET", "/v1/sandboxes").send().body, "store_unavailable");
     assert_eq!(world.curl("http://127.0.0.1:7070/readyz").send().status, 503);
     world.postgres.as_mut().unwrap().resume();

@@ -15,7 +15,6 @@ use tokio::time::timeout;
 use crate::error::Result;
 use crate::leader::Leader;
 use crate::local_addresses;
-use crate::watch::Watchers;
 use crate::write_queue::{LaneKey, WriteQueue};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,11 +24,13 @@ const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopp
 pub(crate) async fn is_ready(queue: &Arc<WriteQueue>) -> bool {
     let streams = if queue.watchers().is_cluster { Vec::new() } else { queue.watchers().all() };
     let are_ready = !join_all(streams.iter().map(|stream| stream.becomes_ready())).await.contains(&false);
-    let probe = async { queue.lanes.admit(LaneKey::Anonymous)?.run(queue.transact(|_| Ok(()))).await };
+    let probe = async { queue.lanes.admit(LaneKey::Anonymous)?.run(queue.probe()).await };
     are_ready && matches!(timeout(STORE_TIMEOUT, probe).await, Ok(Ok(())))
 }
 
-pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
+pub(crate) async fn status(queue: &Arc<WriteQueue>, settings: &Settings) -> Result<SystemStatus> {
+    queue.probe().await?;
+    let watchers = queue.watchers();
     let host = watchers.is_cluster.then(|| watchers.own_machine.clone());
     let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| stream.status()));
     roles.push(RoleStatus {
@@ -41,12 +42,12 @@ pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
     });
     roles.sort_by_key(|status| (status.host.clone(), status.role));
     let edge_address = local_addresses::reachable(settings.edge.https.0);
-    SystemStatus {
+    Ok(SystemStatus {
         ready: roles.iter().all(|role| role.ready),
         roles,
         edge_address,
         preview_domain: settings.edge.domain_with_port(),
-    }
+    })
 }
 
 pub(crate) async fn count_sandboxes(

@@ -108,7 +108,7 @@ impl WriteQueue {
         } else if let Some(found) = self.shared.api_key(digest) {
             return Ok(found);
         }
-        self.lanes.admit(LaneKey::Anonymous)?.run(self.transact(|_| Ok(()))).await?;
+        self.lanes.admit(LaneKey::Anonymous)?.run(self.probe()).await?;
         self.shared.api_key(digest).ok_or_else(Error::connection_lost)
     }
 
@@ -123,6 +123,11 @@ impl WriteQueue {
             work(tx)
         });
         read.await
+    }
+
+    /// Fails unless the writer can reach the store. Readers may have reconnected while the writer has not.
+    pub(crate) async fn probe(self: &Arc<Self>) -> Result<()> {
+        self.transact(|_| Ok(())).await
     }
 
     /// Runs a transaction that has nothing to publish.

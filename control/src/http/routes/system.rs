@@ -19,8 +19,8 @@ use crate::ops::{monitoring, signing};
 
 /// Show which roles are running and up to date.
 #[utoipa::path(get, path = "/v1/status", tag = "system", responses((status = 200, body = SystemStatus), Error))]
-pub(crate) async fn get_status(call: Call) -> Json<SystemStatus> {
-    Json(monitoring::status(call.leader.queue.watchers(), call.leader.settings()))
+pub(crate) async fn get_status(call: Call) -> Reply<SystemStatus> {
+    monitoring::status(&call.leader.queue, call.leader.settings()).await.map(Json)
 }
 
 /// Get the metrics of all roles, in Prometheus's text format.
