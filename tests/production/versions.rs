@@ -11,6 +11,14 @@ fn apply(world: &World, rules: &str) -> Value {
     applied["unconfirmed"].clone()
 }
 
+/// A gateway is sent only the policies that its sandboxes use.
+fn world_with_a_policy_in_use() -> World {
+    let world = World::start();
+    world.apply("");
+    world.create("app", Driver::Process, "--policy test", "");
+    world
+}
+
 #[test]
 fn a_role_logs_an_error_when_it_shares_no_protocol_version_with_control() {
     let world = World::new();
@@ -24,16 +32,16 @@ fn a_role_logs_an_error_when_it_shares_no_protocol_version_with_control() {
 
 #[test]
 fn a_gateway_of_version_1_confirms_only_a_policy_that_it_can_read() {
-    let world = World::start();
+    let world = world_with_a_policy_in_use();
     let _gateway = mock_role(&world, "gateway", "control.sock", None);
     assert_eq!(apply(&world, INJECTING), Value::Null);
     assert_eq!(apply(&world, &format!("{INJECTING}\nguest_credentials = true")), json!(["gateway"]));
-    world.cli("policy delete test").ok();
+    assert_eq!(apply(&world, INJECTING), Value::Null);
 }
 
 #[test]
 fn a_gateway_that_lacks_a_plugin_does_not_confirm_it_and_still_confirms_a_revocation() {
-    let world = World::start();
+    let world = world_with_a_policy_in_use();
     world.set_secret("example", API_KEY);
     let mut gateway = mock_role(&world, "gateway", "control.sock.v2", Some("api-key"));
     gateway.type_line(r#"{"Outstanding": [{"Plugin": {"tenant": "default", "name": "api-key"}}]}"#);

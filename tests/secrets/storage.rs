@@ -77,7 +77,7 @@ fn after_a_rotation_only_the_new_master_key_decrypts_the_store() {
     let (link, root) = (world.app("app").preview("3000").link, world.read("root.pem"));
     let key = world.path("state/control/master-key");
     let former = fs::read(&key).unwrap();
-    assert_eq!(world.cli("master-key rotate --json").json()["values"], 7);
+    assert_eq!(world.cli("master-key rotate --json").json()["values"], 8);
 
     world.restart_with_gateway("");
     assert!(is_accepted(&world.sandbox("agent")) && world.read("root.pem") == root);
