@@ -6,7 +6,7 @@ import { get } from "node:https";
 import { text } from "node:stream/consumers";
 import { rootCertificates } from "node:tls";
 import createClient from "openapi-fetch";
-import type { components, paths } from "./porthole.js";
+import type { components, paths } from "./porthole.ts";
 
 // The page differs at each boot, so a second VM that serves the same page must be a fork.
 const APP = "echo boot $(cat /proc/sys/kernel/random/uuid) >index.html; exec httpd -f -p 3000";
@@ -14,7 +14,7 @@ const APP = "echo boot $(cat /proc/sys/kernel/random/uuid) >index.html; exec htt
 const { PORTHOLE_URL: baseUrl, PORTHOLE_API_KEY: key } = process.env;
 const image = process.argv[2];
 if (!baseUrl || !key || !image) {
-  console.error("usage: day.js IMAGE, with PORTHOLE_URL and PORTHOLE_API_KEY set. IMAGE is a folder on Porthole's host.");
+  console.error("usage: day.ts IMAGE, with PORTHOLE_URL and PORTHOLE_API_KEY set. IMAGE is a folder on Porthole's host.");
   process.exit(1);
 }
 

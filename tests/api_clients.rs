@@ -11,7 +11,7 @@ fn the_python_example_runs_a_sandbox_lifecycle() {
 
 #[test]
 fn the_typescript_example_runs_a_sandbox_lifecycle() {
-    run_lifecycle_example("node/bin/node", "typescript/day.js");
+    run_lifecycle_example("node/bin/node", "typescript/day.ts");
 }
 
 fn run_lifecycle_example(interpreter: &str, example: &str) {
