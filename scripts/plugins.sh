@@ -3,7 +3,6 @@
 
 SHIPPED_PLUGINS=(api-key aws-sigv4 git-guard github-app oauth2 sign-in)
 WASM=wasm32-unknown-unknown
-CONDA_RUST=1.96.0
 
 # Git keeps no modification times, so digests of the sources and the wasm show whether the wasm is out of date.
 plugin_digests() (
@@ -16,19 +15,13 @@ check_plugins_are_current() {
         fail "plugins/dist is older than its source: run ./dev plugins, and commit the result"
 }
 
-# Puts a toolchain with the wasm target on the PATH: rustup's, or else conda-forge's.
-find_wasm_toolchain() {
-    [[ -d $(rustc --print target-libdir --target $WASM) ]] && return
-    rustup target add $WASM && return
-    command -v micromamba >/dev/null || fail "no $WASM target: install it with rustup, or install micromamba"
-    local toolchain=$TARGET/wasm-toolchain
-    [[ -x $toolchain/bin/rustc ]] ||
-        micromamba create -y -q -p "$toolchain" -c conda-forge "rust=$CONDA_RUST" "rust-std-$WASM=$CONDA_RUST"
-    PATH=$toolchain/bin:$PATH
+add_wasm_target() {
+    [[ -d $(rustc --print target-libdir --target $WASM) ]] || rustup target add $WASM ||
+        fail "Rust has no $WASM target, and rustup could not add it"
 }
 
 build_plugins() {
-    find_wasm_toolchain
+    add_wasm_target
     local name sysroot flags
     sysroot=$(rustc --print sysroot)
     # wasm-component-ld, which ships with Rust, wraps the module as a component. Remapping keeps local paths out of the wasm.
@@ -57,7 +50,7 @@ build_new_plugins() (
     cd "$projects/python-signer"
     "$tools/venv/bin/componentize-py" -d wit -w plugin componentize --stub-wasi app -o "$tools/python-signer.wasm"
     cd "$projects/rust-signer"
-    find_wasm_toolchain
+    add_wasm_target
     cp "$lock" .
     cargo build --release --target-dir "$TARGET/plugins-wasm"
     cp "$TARGET/plugins-wasm/$WASM/release/rust_signer.wasm" "$tools"

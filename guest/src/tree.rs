@@ -25,7 +25,7 @@ pub fn pack(folder: &Path, output: impl Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(output);
     let mut append = |entry: walkdir::DirEntry| {
         let name = entry.path().strip_prefix(folder).map_err(io::Error::other)?;
-        let (metadata, mut header) = (entry.metadata()?, Header::new_gnu());
+        let (metadata, mut header) = (entry.path().symlink_metadata()?, Header::new_gnu());
         header.set_metadata(&metadata);
         if metadata.is_file() {
             let file = File::options()

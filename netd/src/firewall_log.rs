@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use etherparse::{IpNumber, Ipv4HeaderSlice};
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, PacketNla, ULogMessage, config_request};
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use nix::sys::socket::{setsockopt, sockopt};
 use porthole_config::Port;
 use porthole_config::log::Protocol;
-use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
 use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;

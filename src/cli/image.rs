@@ -19,7 +19,7 @@ use crate::output::{cells, spinner};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Without a terminal, progress is printed once in this many intervals.
-const INTERVALS_PER_LINE: u64 = 25;
+const INTERVALS_PER_LINE: u32 = 25;
 /// The name under which `docker login` stores Docker Hub's credentials.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
@@ -120,7 +120,7 @@ pub(super) fn saved_credentials(image: &str) -> Option<RegistryCredentials> {
 pub(super) async fn with_progress<T>(client: &Client, message: String, work: impl Future<Output = T>) -> T {
     let spinner = spinner(message.clone());
     let follow = async {
-        for interval in 0.. {
+        for interval in 0..=u32::MAX {
             tokio::time::sleep(PROGRESS_INTERVAL).await;
             let pulls: Vec<ImagePull> = client.call(Method::GET, "/v1/image-pulls").await.unwrap_or_default();
             let progress = pulls.last().map(describe);

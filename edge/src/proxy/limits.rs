@@ -53,7 +53,7 @@ pub(crate) struct Permit(Arc<AtomicU32>);
 impl ConcurrencyLimit {
     pub(crate) fn try_acquire(&self, limit: u32) -> Option<Permit> {
         let increment = |count: u32| (count < limit).then_some(count + 1);
-        let count = self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, increment);
+        let count = self.0.try_update(Ordering::Relaxed, Ordering::Relaxed, increment);
         count.ok().map(|_| Permit(Arc::clone(&self.0)))
     }
 

@@ -3,13 +3,13 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage};
 use netlink_packet_netfilter::nftables::NfTablesMessage;
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 use nix::sys::socket::{setsockopt, sockopt};
-use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkMessage};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 

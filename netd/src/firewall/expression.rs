@@ -5,12 +5,12 @@
 //! `linux/netfilter/nf_tables.h`.
 
 use libc::{NFPROTO_IPV4, NFT_REG_1, NFT_REG_2};
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 use netlink_packet_netfilter::nftables::DataAttribute::{self, Value};
 use netlink_packet_netfilter::nftables::Register::{self, Reg1};
 use netlink_packet_netfilter::nftables::{
     Bitwise, Cmp, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload, VerdictAttribute,
 };
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 
 /// Loads `length` bytes of the packet, from `offset` within the header `base`.
 pub(super) fn load_payload((base, offset, length): (i32, u32, u32)) -> Expressions {

@@ -4,6 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use netlink_packet_netfilter::nftables::Operator::{Equal, NotEqual};
 use netlink_packet_netfilter::nftables::Register::{Reg1, Reg2};
 use netlink_packet_netfilter::nftables::{
@@ -13,7 +14,6 @@ use netlink_packet_netfilter::nftables::{
     Verdict, VerdictAttribute,
 };
 use porthole_config::policy::Transport;
-use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::batch::Batch;
 use super::expression::*;

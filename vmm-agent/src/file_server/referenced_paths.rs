@@ -14,6 +14,10 @@ use super::protection::{Change, Protection, Zone};
 
 /// The keys of a git config whose values are paths of programs or of more settings.
 const PATH_KEYS: &str = r"^(core\.(hookspath|fsmonitor)|include\.path|includeif\..*\.path)$";
+/// A guest may have nested folders to any depth, which must not use up the host role's descriptors.
+const MAX_OPEN_FOLDERS: usize = 16;
+/// Nothing deeper can be opened by its path.
+const MAX_DEPTH: usize = libc::PATH_MAX as usize / 2;
 
 pub(super) fn protect_all(root: &Path, protection: &mut Protection) {
     // Each is a path to search and, if it is a git config, the work tree that the config is for.
@@ -64,8 +68,9 @@ fn search(
         !matches!(protection.zone_of(&relative(entry.path())), Zone::GitData | Zone::Packages)
     };
     let mut targets = Vec::new();
-    for entry in WalkDir::new(start).follow_root_links(false).into_iter().filter_entry(has_settings).flatten()
-    {
+    let entries =
+        WalkDir::new(start).follow_root_links(false).max_open(MAX_OPEN_FOLDERS).max_depth(MAX_DEPTH);
+    for entry in entries.into_iter().filter_entry(has_settings).flatten() {
         let (path, is_config) =
             (entry.path(), entry.file_name() == "config" || entry.file_name() == "config.worktree");
         let is_protected =

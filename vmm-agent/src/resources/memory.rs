@@ -108,7 +108,7 @@ impl Reservations {
     /// Reserves `bytes` out of `total`, or fails with the number of bytes that are left.
     pub(crate) fn reserve(&self, bytes: u64, total: u64) -> Result<Reservation, u64> {
         let add = |reserved: u64| reserved.checked_add(bytes).filter(|reserved| *reserved <= total);
-        let added = self.0.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add);
+        let added = self.0.try_update(Ordering::SeqCst, Ordering::SeqCst, add);
         added.map(|_| self.guard(bytes)).map_err(|reserved| total.saturating_sub(reserved))
     }
 

@@ -29,17 +29,16 @@ const MAX_CHANNELS: usize = 256;
 const MAX_ATTEMPTS: usize = 32;
 
 pub(super) fn config(host_key: &str) -> Result<Config, russh::keys::ssh_key::Error> {
-    Ok(Config {
-        server_id: SshId::Standard("SSH-2.0-Porthole".into()),
-        keys: vec![PrivateKey::from_openssh(host_key)?],
-        methods: MethodSet::from(&[MethodKind::PublicKey][..]),
-        // No delay after a failed attempt: tokens and keys are too long to guess.
-        auth_rejection_time: Duration::ZERO,
-        max_auth_attempts: MAX_ATTEMPTS,
-        inactivity_timeout: None,
-        channel_buffer_size: 4,
-        ..Config::default()
-    })
+    let mut config = Config::default();
+    config.server_id = SshId::Standard("SSH-2.0-Porthole".into());
+    config.keys = vec![PrivateKey::from_openssh(host_key)?];
+    config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
+    // No delay after a failed attempt: tokens and keys are too long to guess.
+    config.auth_rejection_time = Duration::ZERO;
+    config.max_auth_attempts = MAX_ATTEMPTS;
+    config.inactivity_timeout = None;
+    config.channel_buffer_size = 4;
+    Ok(config)
 }
 
 pub(super) async fn serve(stream: TcpStream, state: Arc<EdgeState>) {

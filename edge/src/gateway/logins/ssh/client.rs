@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use porthole_wire::plugins::StoredSecret;
-use russh::Preferred;
 use russh::client::{Config, Handle, Handler, connect_stream};
 use russh::keys::{
     Algorithm, HashAlg, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate, decode_secret_key,
@@ -53,8 +52,9 @@ pub(super) async fn sign_in(
         }
         algorithm => vec![algorithm],
     });
-    let preferred = Preferred { key: Vec::from_iter(algorithms).into(), ..Preferred::default() };
-    let config = Config { preferred, channel_buffer_size: 4, ..Config::default() };
+    let mut config = Config::default();
+    config.preferred.key = Vec::from_iter(algorithms).into();
+    config.channel_buffer_size = 4;
     let mut client = connect_stream(config.into(), stream, HostKeyCheck(host_keys.into())).await?;
     let key = PrivateKeyWithHashAlg::new(Arc::new(key), Some(HashAlg::Sha512));
     ensure!(

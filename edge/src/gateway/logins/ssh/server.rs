@@ -24,15 +24,14 @@ pub(super) fn config(issuer: &CertificateIssuer, host: &str) -> anyhow::Result<C
     // It never expires, since a guest's clock may be wrong after a wake.
     let mut certificate = Builder::new(nonce, key.public_key().clone(), 0, i64::MAX as u64)?;
     certificate.cert_type(CertType::Host)?.key_id("porthole")?.valid_principal(host)?;
-    Ok(Config {
-        server_id: SshId::Standard("SSH-2.0-Porthole".into()),
-        certificates: vec![certificate.sign(&authority)?],
-        keys: vec![key],
-        auth_rejection_time: Duration::ZERO,
-        inactivity_timeout: None,
-        channel_buffer_size: 4,
-        ..Config::default()
-    })
+    let mut config = Config::default();
+    config.server_id = SshId::Standard("SSH-2.0-Porthole".into());
+    config.certificates = vec![certificate.sign(&authority)?];
+    config.keys = vec![key];
+    config.auth_rejection_time = Duration::ZERO;
+    config.inactivity_timeout = None;
+    config.channel_buffer_size = 4;
+    Ok(config)
 }
 
 pub(super) struct OpenedSession {
