@@ -1,5 +1,6 @@
 //! Forks, snapshots, and a VM's resources and image.
 
+use std::assert_matches;
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -197,14 +198,14 @@ fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
             vm.sh("nproc; free -m | awk '/^Mem/ { print $2 }'; df -m / | awk 'NR == 2 { print $2 }'").ok();
         figures.lines().map(|figure| figure.parse().unwrap()).collect()
     };
-    assert!(matches!(measure()[..], [2, 440..=512, 940..=1024]), "{:?}", measure());
+    assert_matches!(measure()[..], [2, 440..=512, 940..=1024]);
     world.cli("snapshot create vm layered").ok();
     world.cli("sandbox set vm --disk 900MiB").refused("can only grow");
     vm.set("--cpus 1 --memory 256MiB --disk 2GiB");
     vm.act("hibernate");
     assert_eq!(measure()[0], 2);
     vm.act("stop");
-    assert!(matches!(measure()[..], [1, 200..=256, 1900..=2048]), "{:?}", measure());
+    assert_matches!(measure()[..], [1, 200..=256, 1900..=2048]);
     world
         .cli(&format!("sandbox create small --driver {} --image {} --disk 100MiB", *VM, *IMAGE))
         .refused("smaller than the image's");

@@ -1,5 +1,6 @@
 //! Connections that are open while a sandbox sleeps.
 
+use std::assert_matches;
 use std::io::{Read, Write};
 
 use tungstenite::Message;
@@ -35,7 +36,7 @@ fn websocket_heartbeats_let_the_sandbox_sleep_and_real_data_wakes_it() {
     assert_eq!(app.show()["wakes"], 1);
     app.wait_for_state("paused");
     tab.close(None).unwrap();
-    assert!(matches!(tab.read(), Ok(Message::Close(_))));
+    assert_matches!(tab.read(), Ok(Message::Close(_)));
     app.assert_is("paused", 1);
 }
 

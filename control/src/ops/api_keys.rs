@@ -105,6 +105,8 @@ pub(crate) async fn audit(
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use porthole_config::key_role::KeyRole;
 
     use super::*;
@@ -123,6 +125,6 @@ mod tests {
         mint("before").await.unwrap();
         let id = key.id.clone();
         queue.transact(move |tx| tx.revoke_api_key(&id)).await.unwrap();
-        assert!(matches!(mint("after").await, Err(Error::Unauthorized)));
+        assert_matches!(mint("after").await, Err(Error::Unauthorized));
     }
 }

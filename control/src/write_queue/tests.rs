@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::sync::{Arc, mpsc};
 
 use futures_util::FutureExt;
@@ -131,7 +132,7 @@ async fn a_change_of_the_machines_ends_its_group() {
     let (_second, has_started, _release) = submit_blocking(&queue, "second");
     drop(blocker);
     has_started.await.unwrap();
-    assert!(matches!(poll_once(&mut first), Some(Ok(()))));
+    assert_matches!(poll_once(&mut first), Some(Ok(())));
     assert!(queue.watchers().of(&name("b"), Role::Host).is_none());
 }
 
@@ -146,7 +147,7 @@ async fn a_failed_transaction_is_undone_and_unpublished_and_its_neighbours_commi
             submit(&queue, "c", succeed),
         ];
         drop(blocker);
-        assert!(matches!(join_all(calls).await[..], [Ok(()), Err(Error::Conflict(_)), Ok(())]));
+        assert_matches!(join_all(calls).await[..], [Ok(()), Err(Error::Conflict(_)), Ok(())]);
         assert_eq!(stored(&queue).await, ["a", "c"]);
         assert_eq!(published(&mut edge, 2).await, ["a", "c"]);
     }
@@ -163,7 +164,7 @@ async fn a_lost_connection_fails_the_group_so_far_and_the_rest_run_afterwards() 
     ];
     drop(blocker);
     let outcomes = join_all(calls).await;
-    assert!(matches!(outcomes[..], [Err(Error::Unavailable(_)), Err(Error::Unavailable(_)), Ok(())]));
+    assert_matches!(outcomes[..], [Err(Error::Unavailable(_)), Err(Error::Unavailable(_)), Ok(())]);
     assert_eq!(stored(&queue).await, ["c"]);
     assert_eq!(published(&mut edge, 1).await, ["c"]);
 }
@@ -181,7 +182,7 @@ async fn a_queued_transaction_commits_and_is_published_though_its_caller_is_canc
 #[tokio::test]
 async fn a_panic_undoes_its_transaction_and_does_not_stop_the_queue() {
     let (queue, _folder) = queue(false);
-    assert!(matches!(submit(&queue, "a", |_| panic!("on purpose")).await, Err(Error::Internal(_))));
+    assert_matches!(submit(&queue, "a", |_| panic!("on purpose")).await, Err(Error::Internal(_)));
     submit(&queue, "b", succeed).await.unwrap();
     assert_eq!(stored(&queue).await, ["b"]);
 }
@@ -190,9 +191,9 @@ async fn a_panic_undoes_its_transaction_and_does_not_stop_the_queue() {
 async fn a_closed_queue_refuses_work() {
     let (queue, _folder) = queue(true);
     queue.close();
-    assert!(matches!(submit(&queue, "late", succeed).await, Err(Error::Draining)));
-    assert!(matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining)));
-    assert!(matches!(queue.read(|_| Ok(())).await, Err(Error::Draining)));
+    assert_matches!(submit(&queue, "late", succeed).await, Err(Error::Draining));
+    assert_matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining));
+    assert_matches!(queue.read(|_| Ok(())).await, Err(Error::Draining));
 }
 
 /// Starts a job in a lane, which records `label` when it runs.

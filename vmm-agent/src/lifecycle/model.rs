@@ -1,6 +1,8 @@
 //! A model-based test: applies random steps to the state machine, and checks each effect against a simpler
 //! model.
 
+use std::assert_matches;
+
 use porthole_config::Period;
 use porthole_config::lifecycle::Sleep;
 use proptest::prelude::*;
@@ -203,7 +205,7 @@ impl Model {
                         self.used = self.now;
                     }
                     (Command::Reach(goal) | Command::Follow(goal), _) => assert_eq!(guest, Some(goal)),
-                    (Command::Snapshot(_), _) => assert!(matches!(guest, Some(Goal::Running | Goal::Paused))),
+                    (Command::Snapshot(_), _) => assert_matches!(guest, Some(Goal::Running | Goal::Paused)),
                     (Command::Migrate(_), _) => {}
                     (Command::Delete, _) => assert_eq!(guest, None),
                 }

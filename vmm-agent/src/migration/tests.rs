@@ -1,5 +1,6 @@
 //! Runs the real source and destination code in temporary folders, with the test acting as control.
 
+use std::assert_matches;
 use std::fs;
 use std::pin::pin;
 use std::sync::Arc;
@@ -162,7 +163,7 @@ async fn outcome(side: JoinHandle<Result<()>>) -> Result<(), Refusal> {
 async fn both_prepare_records_are_on_disk_before_control_is_told() {
     let (mut source, destination) = (TestHost::source().await, TestHost::destination().await);
     let (sending, receiving) = (source.spawn(Some(destination.connect().await)), destination.spawn(None));
-    assert!(matches!(source.next_report().await, Report::MigrationPrepared { .. }));
+    assert_matches!(source.next_report().await, Report::MigrationPrepared { .. });
     assert!(source.saved_record().is_prepared() && destination.saved_record().is_prepared());
     assert!(is_waiting(&sending).await && is_waiting(&receiving).await);
 
@@ -179,7 +180,7 @@ async fn a_source_that_cannot_save_its_prepare_record_reports_failure_and_keeps_
     let record = source.sandbox.guest.folder.join("record.json");
     fs::remove_file(&record).and_then(|()| fs::create_dir(&record)).unwrap();
     let (sending, _receiving) = (source.spawn(Some(destination.connect().await)), destination.spawn(None));
-    assert!(matches!(source.next_report().await, Report::MigrationFailed { .. }));
+    assert_matches!(source.next_report().await, Report::MigrationFailed { .. });
     assert_eq!(outcome(sending).await, Ok(()));
     assert!(!source.sandbox.record.lock().await.is_prepared());
 }
@@ -195,7 +196,7 @@ async fn an_abort_resumes_a_prepared_source_and_nothing_earlier_does() {
     fs::create_dir(source.sandbox.guest.cgroup.path()).and_then(|()| fs::write(&freezer, "1")).unwrap();
 
     let sending = source.spawn(None);
-    assert!(matches!(source.next_report().await, Report::MigrationPrepared { .. }));
+    assert_matches!(source.next_report().await, Report::MigrationPrepared { .. });
     assert!(is_waiting(&sending).await);
     assert_eq!(fs::read_to_string(&freezer).unwrap(), "1");
 

@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -146,7 +147,7 @@ async fn an_abort_leaves_the_sandbox_on_its_source_even_if_the_source_prepares_l
     let mut aborts = cluster.queue.publisher.aborted_migrations.subscribe();
     let migration_id = cluster.begin(to("b")).await.unwrap();
     cluster.report_failed("b", &migration_id).await;
-    assert!(matches!(aborts.try_recv().unwrap(), (id, Refusal::Timeout) if id == migration_id));
+    assert_matches!(aborts.try_recv().unwrap(), (id, Refusal::Timeout) if id == migration_id);
     assert!(next_side(&mut cluster.source).await.is_some() && next_side(&mut cluster.source).await.is_none());
     assert!(next_side(&mut cluster.destination).await.is_some());
     assert!(is_ordered_to_delete(&mut cluster.destination).await);
