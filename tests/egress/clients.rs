@@ -31,7 +31,7 @@ fn registries(world: &World) -> (Background, Sandbox<'_>) {
 
 const NPM: &str = "PATH=/opt/tools/node/bin:/opt/tools/node_modules/.bin:$PATH
     npm install tiny --registry https://npm.example.test --cache ./cache --fetch-retries 0 --no-audit \
-        --no-update-notifier --replace-registry-host never
+        --no-update-notifier --replace-registry-host never --allow-remote all
     node node_modules/tiny";
 const PIP: &str =
     "/opt/tools/venv/bin/python -m pip install tiny --index-url https://pypi.example.test/simple --target . \

@@ -146,7 +146,7 @@ fn npm_and_pip_install_from_private_registries() {
     let _apis = apis(&world);
     let agent = with_tools(&world, &api_key(&["npm", "pypi", "files"], ""));
     let npm = "printf '//%s.example.test/:_authToken=${KEY}\\n' npm files >.npmrc; PATH=/opt/tools/node/bin:/opt/tools/node_modules/.bin:$PATH
-        npm install tiny --registry https://npm.example.test --fetch-retries 0 --no-audit --silent && node node_modules/tiny";
+        npm install tiny --registry https://npm.example.test --allow-remote all --fetch-retries 0 --no-audit --silent && node node_modules/tiny";
     let pip = "printf \"machine %s.example.test login __token__ password $KEY\\n\" pypi files >.netrc
         /opt/tools/venv/bin/python -m pip install tiny -i https://pypi.example.test/simple -t . -q --no-input --disable-pip-version-check && python3 tiny.py";
     for script in [npm, pip] {
