@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::FairMutex;
 
 use super::*;
 
@@ -136,8 +136,9 @@ fn kills_partitions_and_failovers_lose_no_acknowledged_change_and_run_nothing_tw
         cluster.create("guarded", Driver::Process, "--policy numbered", SERVE_HELLO).preview("3000");
 
     let (world, [mut killer, mut churner]) = (&*cluster, [0, 1].map(Rng::new));
+    // The locks are fair, since each load takes its own again as soon as it has released it.
     let (acknowledged, restrictions, moves) =
-        (Mutex::new(Acknowledged::default()), Mutex::new(Restrictions::default()), Mutex::new(0));
+        (FairMutex::new(Acknowledged::default()), FairMutex::new(Restrictions::default()), FairMutex::new(0));
     let loads: Vec<Box<dyn FnMut() + Send>> = vec![
         Box::new(|| acknowledged.lock().churn(world, &mut churner)),
         Box::new(|| restrictions.lock().tighten(world, &preview)),

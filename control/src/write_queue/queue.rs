@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{FairMutex, Mutex};
 use porthole_api::model::Applied;
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
@@ -40,7 +40,8 @@ pub(crate) struct WriteQueue {
     pub(crate) closed: CancellationToken,
     has_group_commit: bool,
     jobs: Mutex<Jobs>,
-    store: Mutex<Option<Store>>,
+    /// Fair, or a busy writer could keep it from [`Self::close`] for ever.
+    store: FairMutex<Option<Store>>,
     pub(crate) readers: Arc<Readers>,
     pub(crate) shared: Arc<SharedCache>,
 }
@@ -93,7 +94,7 @@ impl WriteQueue {
             jobs: Mutex::default(),
             readers: Arc::new(store.readers(postgres)),
             shared: Arc::clone(&store.shared),
-            store: Mutex::new(Some(store)),
+            store: FairMutex::new(Some(store)),
         }
     }
 
