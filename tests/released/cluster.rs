@@ -23,6 +23,10 @@ fn with_the_release_a_reload_of_each_machine_in_turn_fails_no_request() {
     });
     cluster.set_secret("example", API_KEY);
     cluster.apply(INJECT_API_KEY);
+    // A gateway is sent only the policies that its sandboxes use.
+    cluster.write("new.toml", "name = 'new'");
+    cluster.cli("policy apply new.toml").ok();
+    cluster.create("bystander", Driver::Process, "--host late --policy new", "");
     cluster.write("new.toml", &format!("name = 'new'\n{INJECT_API_KEY}\nguest_credentials = true"));
     let serve = "mkdir www; printf hello >www/index.html; exec busybox httpd -f -p 3000 -h www";
     let sandboxes = ["early", "late"]
