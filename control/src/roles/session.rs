@@ -60,7 +60,7 @@ async fn run_session(
         hello = received;
     } else {
         // Wait out an outage of the store. If the connection were closed, the role would reconnect in a tight loop.
-        while let Err(Error::Unavailable(_)) = leader.queue.transact(|_| Ok(())).await {
+        while let Err(Error::Unavailable(_)) = leader.queue.probe().await {
             sleep(OUTAGE_POLL_INTERVAL).await;
         }
     }
